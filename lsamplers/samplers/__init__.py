@@ -1,0 +1,1 @@
+"""Samplers: the base class, then one file per family."""

@@ -1,0 +1,144 @@
+"""Batches of any sampler, and this rank's share of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lsamplers import ranks
+from lsamplers.errors import flag, optional_count, whole_number
+from lsamplers.samplers.base import FIRST_BLOCK, LARGEST_BLOCK, Items, ResumableSampler
+from lsamplers.samplers.sharding import Sharding, Tail
+from lsamplers.stored import State
+
+
+class BatchSampler(ResumableSampler):
+    """Lists of `batch_size` indices for one rank of `world_size`.
+
+    The cursor and the state are those of `sampler`, and the same on every rank. Left out, `rank` and `world_size` are
+    0 and 1, or what a loader knows. `batch_size` may be None for a sampler that makes its own batches.
+    """
+
+    yields_batches = True
+
+    def __init__(
+        self,
+        sampler: ResumableSampler,
+        batch_size: int | None,
+        drop_last: bool = False,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool = True,
+    ) -> None:
+        if not isinstance(sampler, ResumableSampler) or isinstance(sampler, BatchSampler):
+            raise ValueError(
+                f"sampler must be an lsamplers sampler other than BatchSampler, but is a {type(sampler).__name__}. "
+                "Put a foreign one into a WrappedSampler."
+            )
+        self.sampler = sampler
+        self.drop_last = flag("drop_last", drop_last)
+        self.pad = flag("pad", pad)
+        self.tail: Tail | None = None  # overrides those two
+        self.whole_batches_only = False  # cut the order short as one rank with drop_last would
+        self.place_is_explicit = world_size is not None
+        self._seed_agreed = False
+        self.place(0 if rank is None else rank, 1 if world_size is None else world_size)
+        self.use_batch_size(batch_size)
+
+    @property
+    def root(self) -> ResumableSampler:
+        return self.sampler
+
+    size = property(lambda self: self.sampler.size)
+    seed = property(lambda self: self.sampler.seed)
+    epoch = property(lambda self: self.sampler.epoch)
+    cursor = property(lambda self: self.sampler.cursor)
+
+    @property
+    def batch_size(self) -> int | None:
+        """Inside a Trainer's epoch, a new value waits for the next one."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, batch_size: int | None) -> None:
+        if self.sampler.held:
+            BatchSampler(self.sampler.detached(), batch_size)  # refuses a bad value now, where it is set
+            self.next_batch_size = optional_count("batch_size", batch_size)
+        else:
+            self.use_batch_size(batch_size)
+
+    def use_batch_size(self, batch_size: int | None) -> None:
+        batch_size = optional_count("batch_size", batch_size)
+        self._unit = self.sampler.positions_per_batch(batch_size)
+        if batch_size is None and self._unit is None:
+            raise ValueError(f"batch_size is None, but {type(self.sampler).__name__} needs one.")
+        self._batch_size = self.next_batch_size = batch_size or getattr(self.sampler, "batch_size", None)
+        self.sampler.move_to(self.epoch, self.cursor)
+
+    def place(self, rank: int, world_size: int) -> None:
+        world_size = whole_number("world_size", world_size, low=1)
+        self.rank, self.world_size = whole_number("rank", rank, high=world_size - 1), world_size
+
+    def sharding(self) -> Sharding:
+        tail = self.tail or (Tail.DROP if self.drop_last else Tail.PAD if self.pad else Tail.SPREAD)
+        return Sharding(1 if self._unit else self._batch_size or 1, self.rank, self.world_size, tail)
+
+    def __len__(self) -> int:
+        return self.steps_left(0)
+
+    def steps_left(self, cursor: int) -> int:
+        return self.sharding().steps(*self._in_units(cursor))
+
+    def advance(self, cursor: int, steps: int) -> int:
+        """The cursor that many batches on."""
+        return self.sharding().advance(*self._in_units(cursor), steps) * (self._unit or 1)
+
+    def is_padding(self, cursor: int) -> bool:
+        """Whether this rank's batch at `cursor` only repeats what others have."""
+        total, done = self._in_units(cursor)
+        return bool((self.sharding().cut(total, done, 1)[0] >= total).all())
+
+    def block(self, cursor: int, indices: int) -> tuple[Items, int]:
+        sampler, unit = self.sampler, self._unit or 1
+        total, done = self._in_units(cursor)
+        most = max(1, indices // (self._batch_size or sampler.indices_per_position()))
+        positions, stride = self.sharding().cut(total, done, most)
+        if not positions.size:
+            return [], 0
+        if positions[-1, -1] >= total:
+            positions %= total
+        if unit > 1:
+            positions = positions * unit + np.arange(unit)
+        items = sampler.order(sampler.epoch, positions.ravel())
+        return items if sampler.yields_batches else np.reshape(items, positions.shape), stride * unit
+
+    def blocks_from(self, cursor: int) -> Iterator[tuple[Items, int, int]]:
+        """(batches, the cursor before them, the stride) to the epoch's end. Moves nothing."""
+        indices = FIRST_BLOCK
+        while len((found := self.block(cursor, indices))[0]):
+            yield found[0], cursor, found[1]
+            cursor += len(found[0]) * found[1]
+            indices = min(LARGEST_BLOCK, 4 * indices)
+
+    def detached(self) -> "BatchSampler":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), sampler=self.sampler.detached())
+        return twin
+
+    def __getstate__(self) -> State:
+        return vars(self)
+
+    def _current_block(self) -> Iterator[Any] | None:
+        if self.world_size > 1 and self.world_size == ranks.process_count() and not self.sampler.managed:
+            if not self._seed_agreed and not self.sampler.seed_is_explicit:
+                self.sampler.suggest_seed(ranks.from_first(self.seed))
+            self._seed_agreed = True
+        return super()._current_block()
+
+    def _in_units(self, cursor: int) -> tuple[int, int]:
+        unit = self._unit or 1
+        if cursor % unit:
+            raise ValueError(f"The sampler's cursor is {cursor}, inside a batch of {unit}. Call reset() first.")
+        total = len(self.sampler) // unit
+        return total - total % (self._batch_size or 1) if self.whole_batches_only else total, cursor // unit

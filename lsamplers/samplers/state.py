@@ -1,0 +1,178 @@
+"""A sampler's state: writing it, and deciding whether it fits. The base class's other half."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lsamplers.errors import StateMismatchError, whole_number
+from lsamplers.samplers.inputs import Change
+from lsamplers.stored import State, check_format, check_seal, digest, seal
+
+if TYPE_CHECKING:
+    from lsamplers.samplers.base import ResumableSampler
+
+RESTART = 'or pass on_mismatch="restart" to begin a fresh pass over the new data.'
+_KEYS = ("sampler", "rng", "permutation", "cursor", "epoch", "size")
+# Any position within the epoch is a valid one, and tools may set it.
+_POSITION = ("cursor", "epoch")
+
+
+def describe(sampler: ResumableSampler) -> State:
+    known = sampler.size is not None
+    data, check = _digests(sampler) if known else (None, None)
+    inputs, pending = sampler._inputs, sampler._pending
+    permutation = {"algorithm": sampler.algorithm, "settings": sampler.settings(), "data": data, "check": check}
+    state = {
+        "sampler": type(sampler).__name__,
+        "rng": {"seed": sampler.seed},
+        "permutation": {**permutation, **sampler.extra_state()},
+        "cursor": sampler.cursor,
+        "epoch": sampler.epoch,
+        "size": sampler.size,
+        "length": len(sampler) if sampler.cursor or sampler.held else None,
+        "dataset_size": _dataset_size(sampler),
+        "reset": inputs.given.state(),
+        "next_reset": None if pending is None else pending.state(),
+        "ordered_since": sampler.ordered_since,
+    }
+    return seal(state, *_POSITION)
+
+
+def check_intact(state: Any) -> None:
+    check_format("sampler", state, _KEYS)
+    try:
+        for key in _POSITION if state["size"] is None else (*_POSITION, "size"):
+            whole_number(key, state[key])
+    except ValueError as error:
+        raise StateMismatchError(f"The sampler's state is damaged: {error} Use an earlier checkpoint.") from None
+    check_seal("sampler", state, *_POSITION)
+    if state["length"] is not None:
+        _check_cursor(state["cursor"], state["length"])
+
+
+def restored(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSampler:
+    """A copy of `sampler` that stands where `state` does."""
+    check_intact(state)
+    saved, cursor = state["permutation"], state["cursor"]
+    _require_same("sampler", state["sampler"], type(sampler).__name__)
+    _require_same("algorithm version", saved["algorithm"], sampler.algorithm)
+    settings = sampler.settings()
+    for name in saved["settings"] | settings:
+        _require_same(name, saved["settings"].get(name), settings.get(name))
+    if sampler.seed_is_explicit:
+        _require_same("seed", state["rng"]["seed"], sampler.seed)
+
+    twin = _with_saved_inputs(sampler, state)
+    twin._seed, twin._epoch, twin._cursor = state["rng"]["seed"], state["epoch"], cursor
+    twin._pending = state["next_reset"] and Change.from_state(state["next_reset"])
+    twin.ordered_since = state["ordered_since"]
+    if twin.size == state["size"] and _dataset_fits(sampler, state):
+        twin.load_extra_state(saved)
+        if twin.size is not None:
+            _check_order(twin, state)
+    elif twin.size is None:
+        raise StateMismatchError(
+            f"The state is of {state['size']:,} samples, but this sampler has not read its dataset's columns yet. "
+            "Give it to a ResumableLoader first."
+        )
+    elif cursor in (0, state["length"]):
+        twin.ordered_since = twin.epoch + (cursor > 0)
+        twin.carry_on(saved)
+        twin._cursor = len(twin) if cursor else 0
+    else:
+        raise StateMismatchError(
+            f"The state was saved at position {cursor:,} in an epoch over {state['size']:,} samples, but the dataset "
+            f"now has {twin.size:,}. Restore the dataset, {RESTART}"
+        )
+    return twin
+
+
+def restarted(sampler: ResumableSampler, state: Mapping[str, Any], keep_reset: bool) -> ResumableSampler:
+    """A copy of `sampler` at the start of the state's epoch, with whatever of the state still applies."""
+    check_intact(state)
+    twin, saved = sampler._trial(), state["permutation"]
+    twin._epoch, twin._cursor, twin._pending = state["epoch"], 0, None
+    twin.ordered_since = twin.epoch
+    twin.suggest_seed(state["rng"]["seed"])
+    given = Change.from_state(state["reset"])
+    same_kind = state["sampler"] == type(sampler).__name__
+    if keep_reset and given and same_kind and not twin._inputs.given and _dataset_size(twin) == state["dataset_size"]:
+        twin._use(twin._inputs.changed(given))
+    if not same_kind or twin.size is None:
+        return twin
+    if not state["cursor"] and (twin.settings(), *_digests(twin)) == (saved["settings"], saved["data"], saved["check"]):
+        twin.ordered_since = state["ordered_since"]
+        twin.load_extra_state(saved)
+    else:
+        twin.carry_on(saved)
+    return twin
+
+
+def _dataset_size(sampler: ResumableSampler) -> int | None:
+    """The size before any reset."""
+    return sampler._built_size if sampler._inputs.dataset_size is None else sampler._inputs.dataset_size
+
+
+def _dataset_fits(sampler: ResumableSampler, state: Mapping[str, Any]) -> bool:
+    return _dataset_size(sampler) in (None, state["dataset_size"], state["size"])
+
+
+def _with_saved_inputs(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSampler:
+    inputs, given = sampler._inputs, Change.from_state(state["reset"])
+    twin = sampler._trial()
+    if not _dataset_fits(sampler, state):
+        # The dataset has another size, which ends what reset() said about its samples.
+        given = Change(None, {slot: array for slot, array in given.columns.items() if not inputs.per_sample(slot)})
+        inputs = inputs if inputs.dataset_size is None else replace(inputs, size=None)
+    elif state["size"] is not None:
+        if not sampler.column_kinds and _dataset_size(sampler) in (None, state["size"]):
+            inputs = replace(inputs, size=state["size"])
+        twin._built_size = state["dataset_size"]
+    inputs = replace(inputs, given=given)
+    if given or sampler._inputs.given or inputs.size != sampler._inputs.size or sampler.size is None:
+        try:
+            twin._use(inputs)
+        except ValueError as error:
+            raise StateMismatchError(f"The state does not fit: {error} Restore the dataset, {RESTART}") from error
+    return twin
+
+
+def _digests(sampler: ResumableSampler) -> tuple[str, str]:
+    """Of the columns and of the order. Kept, because they can cost as much as an epoch's set-up."""
+    key = hash((sampler.seed, *sampler.settings().values()))
+    if key not in sampler._digests:
+        sampler._digests = {key: (digest(sampler.columns), digest([sampler.size, sampler.order_check()]))}
+    return sampler._digests[key]
+
+
+def _check_order(twin: ResumableSampler, state: Mapping[str, Any]) -> None:
+    saved = state["permutation"]
+    data, check = _digests(twin)
+    if data != saved["data"]:
+        what = " or ".join(twin.columns)
+        raise StateMismatchError(
+            f"The state was saved with other {what} (digest {saved['data']}, now {data}). Restore them, {RESTART}"
+        )
+    if check != saved["check"]:
+        raise StateMismatchError(
+            f"{state['sampler']} no longer gives the saved order (check value {saved['check']}, now {check}). "
+            f"Restore its code and arguments, {RESTART}"
+        )
+    if twin.cursor:
+        _check_cursor(twin.cursor, len(twin))
+
+
+def _check_cursor(cursor: int, length: int) -> None:
+    if cursor > length:
+        raise StateMismatchError(
+            f"The sampler's state is damaged: cursor is {cursor}, in an epoch of {length}. Use an earlier checkpoint."
+        )
+
+
+def _require_same(name: str, saved: object, present: object) -> None:
+    if saved != present:
+        raise StateMismatchError(
+            f"The state was saved with {name} {saved!r}, but it is now {present!r}. Change it back, {RESTART}"
+        )

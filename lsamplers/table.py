@@ -1,0 +1,43 @@
+"""Columns of equal length, from which a batch is one indexing operation per column."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lsamplers.permutation import Indices
+
+
+class Table:
+    """The columns of `data` named in `keys`, renamed in that order. Arrays and tensors are not copied."""
+
+    def __init__(
+        self, data: Mapping[str, Any], keys: Sequence[str] | None = None, renames: Sequence[str] | None = None
+    ) -> None:
+        keys = list(data) if keys is None else [keys] if isinstance(keys, str) else list(keys)
+        renames = keys if renames is None else [renames] if isinstance(renames, str) else list(renames)
+        if missing := [key for key in keys if key not in data]:
+            raise ValueError(f"keys names {missing}, but the data has only {list(data)}.")
+        if not keys or len(set(renames)) != len(keys) or len(renames) != len(keys):
+            raise ValueError(f"keys must name a column, and renames one distinct name for each: {keys} and {renames}.")
+        lengths = {key: len(data[key]) for key in keys}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"All columns must have the same length, but they have {lengths}.")
+        self.data = data
+        self.names = dict(zip(keys, renames, strict=True))
+
+    def __len__(self) -> int:
+        return len(self.data[next(iter(self.names))])
+
+    def columns(self) -> dict[str, Any]:
+        return {name: self.data[key] for key, name in self.names.items()}
+
+
+def take_rows(column: Any, rows: Indices) -> Any:
+    """The given rows of a tensor, array or sequence, as the same kind of thing."""
+    if isinstance(column, torch.Tensor):
+        return column.index_select(0, torch.from_numpy(rows).to(column.device))
+    if isinstance(column, list | tuple):
+        return [column[row] for row in rows.tolist()]
+    return np.asarray(column).take(rows, axis=0)

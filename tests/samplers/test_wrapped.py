@@ -1,0 +1,65 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from lsamplers import WrappedSampler
+from tests.samplers.test_contract import stored
+
+
+class Private:
+    def __init__(self):
+        self.generator, self.epochs = np.random.RandomState(), []
+
+    def __iter__(self):
+        return iter(self.generator.permutation(1000))
+
+    def set_epoch(self, epoch):
+        self.epochs.append(epoch)
+
+
+class Stateful(Private):
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+def with_generator():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.utils.data.RandomSampler(range(1000), generator=generator)
+
+
+@pytest.mark.parametrize(("make", "later_epochs_too"), [(Private, False), (Stateful, True), (with_generator, True)])
+def test_an_order_from_a_private_generator_resumes(make, later_epochs_too):
+    sampler, twin = WrappedSampler(make()), WrappedSampler(make())
+    sampler.next(10)
+    twin.load_state_dict(stored(sampler.state_dict()))
+    assert list(twin) == list(sampler)
+    assert (list(twin) == list(sampler)) == later_epochs_too
+
+
+def test_each_epoch_is_announced_and_drawn_once_and_stored_compactly():
+    sampler = WrappedSampler(Private())
+    len(sampler), list(sampler), sampler.next(1)
+    assert sampler.sampler.epochs == [0, 1]
+    assert sampler.state_dict()["permutation"]["indices"].nbytes == 2000
+
+
+@pytest.mark.parametrize("length", [None, 10, 2**63 - 1])
+@pytest.mark.parametrize("item", [0, [0] * 64])
+def test_endless_sampler_is_refused_and_not_drained(length, item):
+    drawn = itertools.count()
+    methods = {"__iter__": lambda _: (item for _ in drawn)} | ({"__len__": lambda _: length} if length else {})
+    with pytest.raises(ValueError, match="seems endless"):
+        list(WrappedSampler(type("Endless", (), methods)()))
+    assert next(drawn) < 1_100_000
+
+
+@pytest.mark.parametrize("sampler", [["a", "b"], [0.5], iter([1, 2]), [[(0, 1)], [(1, 2)]]])
+def test_what_is_not_integers_for_every_epoch_is_refused(sampler):
+    with pytest.raises(ValueError, match="unmanaged_loaders"):
+        list(WrappedSampler(sampler))
