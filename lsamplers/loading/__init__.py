@@ -1,0 +1,1 @@
+"""The loader, and what it is made of. Nothing here knows Lightning."""

@@ -1,0 +1,114 @@
+"""From DataLoader's arguments to a reader."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils import data
+
+from lsamplers.errors import flag, optional_count
+from lsamplers.loading.indexed import IndexedReader
+from lsamplers.loading.streams import StreamReader
+from lsamplers.loading.translation import splits_by_rank, translate, watch_for
+from lsamplers.samplers.base import ResumableSampler
+from lsamplers.samplers.basic import RandomSampler, SequentialSampler
+from lsamplers.samplers.batch import BatchSampler
+from lsamplers.samplers.sharding import Tail
+from lsamplers.samplers.stream import StreamSampler
+from lsamplers.samplers.wrapped import WrappedSampler
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Those that say what to fetch."""
+
+    dataset: Any
+    batch_size: int | None
+    shuffle: bool | None
+    sampler: Any
+    batch_sampler: Any
+    drop_last: bool
+
+    def unwrapped(self) -> "Arguments":
+        """The same, with torch's plain BatchSampler spelled out as sampler, batch_size and drop_last."""
+        batches = self.batch_sampler
+        if batches is None:
+            return self
+        if self.batch_size not in (1, None) or self.shuffle or self.sampler is not None or self.drop_last:
+            raise ValueError(
+                "batch_sampler makes the batches, so leave out batch_size, shuffle, sampler and drop_last."
+            )
+        if type(batches) is not data.BatchSampler:
+            return self
+        return Arguments(self.dataset, batches.batch_size, None, batches.sampler, None, batches.drop_last)
+
+    @property
+    def given(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def collated(self) -> bool:
+        return self.batch_sampler is not None or self.batch_size is not None
+
+    def check(self) -> None:
+        optional_count("batch_size", self.batch_size)
+        flag("drop_last", self.drop_last)
+        if self.shuffle is not None and flag("shuffle", self.shuffle) and self.sampler is not None:
+            raise ValueError("shuffle is True, but the sampler decides the order. Leave out one of them.")
+        if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
+            raise ValueError(
+                "dataset is a DataPipe, which DataLoader shards and seeds in its own way. Use a Dataset or an "
+                "IterableDataset, or name the loader in unmanaged_loaders."
+            )
+
+
+def stream_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bool) -> StreamReader:
+    sampler = arguments.given
+    if arguments.shuffle or not (sampler is None or isinstance(sampler, StreamSampler)):
+        raise ValueError(
+            f"An IterableDataset decides its own order, but shuffle is {arguments.shuffle} and sampler is {sampler!r}. "
+            "Only a StreamSampler can be used with it."
+        )
+    return StreamReader(arguments.dataset, options, replay_rng, sampler, arguments.batch_size, arguments.drop_last)
+
+
+def indexed_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bool, pad: bool) -> IndexedReader:
+    given, dataset = arguments.given, arguments.dataset
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise ValueError(
+            f"dataset must have __len__ and __getitem__, or be an IterableDataset, but is a {type(dataset).__name__}."
+        )
+    if isinstance(given, StreamSampler):
+        raise ValueError("sampler is a StreamSampler, but the dataset has indices. Use RandomSampler(epoch_size=...).")
+    if given is None:
+        given = RandomSampler() if arguments.shuffle else SequentialSampler()
+    if isinstance(given, BatchSampler):
+        if arguments.batch_size not in (1, None, given.batch_size):
+            raise ValueError(
+                f"batch_size is {arguments.batch_size}, but the BatchSampler's is {given.batch_size}. Leave it out."
+            )
+        given.pad &= pad
+        return IndexedReader(dataset, options, replay_rng, given, arguments.collated)
+
+    batched = arguments.batch_sampler is not None if arguments.collated else None
+    sampler = translate(given, dataset, batched)
+    batches = BatchSampler(sampler, _batch_size(arguments, sampler), arguments.drop_last, pad=pad)
+    reader = IndexedReader(dataset, options, replay_rng, batches, arguments.collated)
+    reader.watch = watch_for(given, sampler)
+    if type(given) is data.DistributedSampler:
+        batches.place(given.rank, given.num_replicas)
+        batches.place_is_explicit = True
+        batches.tail = Tail.TRIM if given.drop_last and not arguments.drop_last else None
+    elif isinstance(sampler, WrappedSampler):
+        reader.per_rank = splits_by_rank(sampler.sampler)
+    return reader
+
+
+def _batch_size(arguments: Arguments, sampler: ResumableSampler) -> int | None:
+    if sampler.yields_batches:
+        return None if arguments.batch_size == 1 else arguments.batch_size
+    if arguments.batch_sampler is not None:
+        raise ValueError(
+            f"batch_sampler is a {type(sampler).__name__}, which yields single indices. Pass it as sampler."
+        )
+    own = getattr(sampler, "batch_size", None)
+    return own if arguments.batch_size == 1 and own else arguments.batch_size or 1

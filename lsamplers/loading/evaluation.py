@@ -1,0 +1,56 @@
+"""Validation and test data, shared out among ranks without repeats."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lsamplers import ranks
+from lsamplers.loading.indexed import IndexedReader
+from lsamplers.loading.loader import ResumableLoader
+from lsamplers.samplers.sharding import Tail
+
+
+class EvaluationLoader:
+    """Every iteration is the whole of a loader's epoch, however the last one ended.
+
+    `is_padding` is true while the batch last handed over only repeats samples that another rank has.
+    """
+
+    def __init__(self, loader: ResumableLoader, exact: bool, equal_steps: bool) -> None:
+        self.loader, self.is_padding = loader, False
+        self._epoch = 0
+        if exact and (batches := loader.batch_sampler) is not None:
+            if batches.drop_last and not batches.sampler.positions_per_batch(batches.batch_size):
+                batches.whole_batches_only = True  # drop what one process would, and no more
+            batches.tail = Tail.SPREAD if equal_steps else Tail.UNEVEN
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("loader", "sampler", "batch_sampler") or name.startswith("_"):
+            raise AttributeError(name)  # without a sampler, Lightning does not try to replace it
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def has_padding(self) -> bool:
+        """Whether any rank gets a filler batch."""
+        batches = self.loader.batch_sampler
+        if batches is None or batches.tail is None or not len(batches):
+            return False
+        last_rank = batches.detached()
+        last_rank.place(batches.world_size - 1, batches.world_size)
+        return bool(len(last_rank)) and last_rank.is_padding(last_rank.advance(0, len(last_rank) - 1))
+
+    def __iter__(self) -> Iterator[Any]:
+        reader = self.loader.reader
+        reader.rewind()
+        reader.sampler.move_to(self._epoch, 0)
+        reader.refresh()
+        reader.begin_epoch(reader.world_size == ranks.process_count() and isinstance(reader, IndexedReader))
+        batches, cursor, length = self.loader.batch_sampler, 0, reader.length()
+        for number, batch in enumerate(reader.read(), start=1):
+            self.is_padding = batches is not None and number == length and batches.is_padding(cursor)
+            cursor = reader.sampler.cursor
+            yield batch

@@ -1,0 +1,99 @@
+"""Our equivalent of a torch sampler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from lsamplers.samplers.base import ResumableSampler
+from lsamplers.samplers.basic import RandomSampler, SequentialSampler
+from lsamplers.samplers.columns import Array, as_array
+from lsamplers.samplers.subset import SubsetSampler
+from lsamplers.samplers.weighted import WeightedSampler
+from lsamplers.samplers.wrapped import WrappedSampler
+
+
+@dataclass(frozen=True)
+class Watch:
+    """An array on a torch sampler that its owner may go on changing, unaware that we sample in its place."""
+
+    original: Any
+    name: str
+    seen: Array
+
+    def look(self) -> "Watch":
+        return Watch(self.original, self.name, np.array(as_array(getattr(self.original, self.name))))
+
+    def showing(self, values: Array) -> "Watch":
+        """Put what a checkpoint brought back into the torch sampler, where its owner expects it."""
+        if not np.array_equal(self.look().seen, values):
+            held = getattr(self.original, self.name)
+            setattr(
+                self.original, self.name, torch.tensor(values) if isinstance(held, torch.Tensor) else values.tolist()
+            )
+        return self.look()
+
+
+def translate(sampler: Any, dataset: Any, batched: bool | None) -> ResumableSampler:
+    """A sampler of ours that draws from the same samples in the same manner. Subclasses get wrapped."""
+    if isinstance(sampler, ResumableSampler):
+        found: ResumableSampler | None = sampler
+    else:
+        found = _EQUIVALENTS.get(type(sampler), lambda *_: None)(sampler, dataset)
+    ours = WrappedSampler(sampler) if found is None else found
+    if isinstance(ours, WrappedSampler) and batched is not None:
+        ours.expect_batches(batched)
+    return ours
+
+
+def watch_for(sampler: Any, ours: ResumableSampler) -> Watch | None:
+    if sampler is ours or not ours.column_kinds:
+        return None
+    return Watch(sampler, "weights" if isinstance(ours, WeightedSampler) else "indices", np.empty(0)).look()
+
+
+def splits_by_rank(sampler: Any) -> bool:
+    """Whether a foreign sampler, or the one inside it, already gives each rank its own share."""
+    return any(
+        isinstance(part, data.DistributedSampler)
+        or (hasattr(part, "rank") and (getattr(part, "num_replicas", 0) or getattr(part, "world_size", 0) or 0) > 1)
+        for part in (sampler, getattr(sampler, "sampler", None))
+    )
+
+
+def weighted_epoch_size(sampler: Any) -> int | None:
+    """None where an epoch has one draw per weight, so that it grows with them."""
+    everything = len(sampler.weights) if sampler.replacement else int(np.count_nonzero(as_array(sampler.weights)))
+    return None if sampler.num_samples == everything else sampler.num_samples
+
+
+def _size(source: Any, dataset: Any) -> int | None:
+    return None if source is dataset else len(source)
+
+
+def _random(sampler: Any, dataset: Any) -> ResumableSampler:
+    size = _size(sampler.data_source, dataset)
+    return RandomSampler(size, replacement=sampler.replacement, epoch_size=sampler._num_samples)
+
+
+def _distributed(sampler: Any, dataset: Any) -> ResumableSampler:
+    size = _size(sampler.dataset, dataset)
+    return RandomSampler(size, seed=sampler.seed % 2**64) if sampler.shuffle else SequentialSampler(size)
+
+
+def _weighted(sampler: Any, dataset: Any) -> ResumableSampler | None:
+    if len(sampler.weights) != len(dataset):
+        return None
+    return WeightedSampler(sampler.weights, weighted_epoch_size(sampler), sampler.replacement)
+
+
+_EQUIVALENTS: dict[type, Callable[[Any, Any], ResumableSampler | None]] = {
+    data.SequentialSampler: lambda sampler, dataset: SequentialSampler(_size(sampler.data_source, dataset)),
+    data.RandomSampler: _random,
+    data.DistributedSampler: _distributed,
+    data.WeightedRandomSampler: _weighted,
+    data.SubsetRandomSampler: lambda sampler, _: SubsetSampler(sampler.indices),
+}

@@ -1,0 +1,94 @@
+"""Running torch's DataLoader on requests that we hand it."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lsamplers.seeding import seed_fetch
+
+# Arguments of DataLoader that say how to fetch, and not what.
+FETCH_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+)
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """Indices that seed the worker as it takes them off its queue, so that the dataset needs no wrapper."""
+
+    indices: Any
+    key: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return seed_for, (self.indices, self.key)
+
+
+def seed_for(indices: Any, key: int) -> Any:
+    seed_fetch(key)
+    return indices
+
+
+class _Requests:
+    def __init__(self) -> None:
+        self.pending: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.pending)
+
+
+class Workers:
+    """One DataLoader, kept while its workers persist."""
+
+    def __init__(self, dataset: Any, batched: bool, options: dict[str, Any], shielded: bool) -> None:
+        self._requests = _Requests()
+        order: dict[str, Any] = (
+            {"batch_sampler": self._requests} if batched else {"sampler": self._requests, "batch_size": None}
+        )
+        if shielded:
+            options = {**options, "worker_init_fn": partial(_start_shielded, options["worker_init_fn"])}
+        # With a generator of its own, iter() leaves the global one alone.
+        self._generator = torch.Generator()
+        self._loader = DataLoader(dataset, generator=self._generator, **order, **options)
+
+    def fetch(self, requests: Iterable[Any], seed: int) -> Iterator[Any]:
+        self._requests.pending = requests
+        self._generator.manual_seed(seed)
+        return iter(self._loader)
+
+    def stop(self) -> None:
+        if (iterator := self._loader._iterator) is not None:
+            iterator._shutdown_workers()  # type: ignore[attr-defined]
+            self._loader._iterator = None
+
+
+def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
+    """A terminal or a scheduler signals every process of a job, but workers must last until the next safe point."""
+    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_terminated_by, args=(os.getppid(),), daemon=True).start()
+    if start is not None:
+        start(worker)
+
+
+def _exit_when_terminated_by(parent: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(0)

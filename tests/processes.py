@@ -1,0 +1,99 @@
+"""Real processes for tests. They come from a server that has already imported Lightning, so they start at once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.trainer.lab", "torch._dynamo", "pytest"])
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _child(function, arguments, environment, folder, result):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    torch.seed()  # unseeded, as a new process is
+    try:
+        outcome = True, function(*arguments)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(result).write_bytes(pickle.dumps(outcome))
+    os._exit(0)
+
+
+class Job:
+    """`function(*arguments)` on each of `world` ranks, which meet on loopback."""
+
+    def __init__(self, world, function, *arguments, environment=None):
+        self.folder, port = tempfile.TemporaryDirectory(), free_port()
+        self.results = [Path(self.folder.name) / str(rank) for rank in range(world)]
+        self.processes = []
+        for rank, result in enumerate(self.results):
+            place = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": port,
+                "WORLD_SIZE": world,
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+            }
+            variables = {name: str(value) for name, value in (place | (environment or {})).items()}
+            self.processes.append(
+                _CONTEXT.Process(target=_child, args=(function, arguments, variables, os.getcwd(), result))
+            )
+            self.processes[-1].start()
+
+    def wait(self, limit=90, killed=False):
+        deadline = time.monotonic() + limit
+        try:
+            for process in self.processes:
+                process.join(max(0, deadline - time.monotonic()))
+            hung = any(process.is_alive() for process in self.processes)
+        finally:
+            for process in self.processes:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, 9)
+        with self.folder:
+            outcomes = [pickle.loads(result.read_bytes()) for result in self.results if result.exists()]
+        assert all(ok for ok, _ in outcomes), "\n".join(value for ok, value in outcomes if not ok)
+        assert not hung, f"still running after {limit} s"
+        assert killed or len(outcomes) == len(self.results), "a process died"
+        return [value for _, value in outcomes]
+
+
+def on_ranks(world, function, *arguments):
+    return Job(world, function, *arguments).wait()
+
+
+def python(*arguments, limit=120, path=(), check=True):
+    """Run a fresh interpreter, and return what it printed."""
+    search = [*map(str, path), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(search),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=limit, env=environment
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
