@@ -1,0 +1,4 @@
+# The samples in order.
+sampler:
+  type: sequential
+batch_size: 32

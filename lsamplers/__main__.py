@@ -1,0 +1,5 @@
+import sys
+
+from lsamplers.cli import main
+
+sys.exit(main())

@@ -1,0 +1,130 @@
+"""Recording what a run did, and finding where a resumed run departs from an uninterrupted one."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from lsamplers.loading.loader import ResumableLoader
+from lsamplers.stored import digest
+from lsamplers.trainer import internals
+from lsamplers.trainer.safe_point import Owed
+from lsamplers.trainer.structure import map_loaders
+
+_CAUSES = {
+    "position": "the DataModule lacks ResumableMixin, or a callback steers the loop from state that it does not save",
+    "samples": "the sampler draws from a private generator or from the model, or the dataset is built differently",
+    "batch contents": "the dataset, a transform or collate_fn uses a private generator or keeps state of its own. "
+    "Draw from the global generators of torch, NumPy or random",
+    "weights": "the model, optimizer or a callback has state that is not in the checkpoint, such as a plain attribute "
+    "or a private generator. Register it as a buffer, or save it in on_save_checkpoint",
+    "learning rate": "a scheduler's state is not in the checkpoint",
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    """A training batch, a validation, or the end of the run."""
+
+    kind: str
+    epoch: int | None
+    batch: int | None
+    global_step: int
+    logger_step: int
+    samples: dict[str, list[int]] = field(default_factory=dict)
+    contents: str = ""
+    weights: str = ""
+    learning_rates: tuple[float, ...] = ()
+
+    def aspects(self) -> dict[str, Any]:
+        return {
+            "position": self.place(),
+            "samples": self.samples,
+            "batch contents": self.contents,
+            "weights": self.weights,
+            "learning rate": self.learning_rates,
+        }
+
+    def place(self) -> str:
+        inside = "" if self.epoch is None else f" in epoch {self.epoch}, batch {self.batch}"
+        return f"{self.kind}{inside} (global step {self.global_step}, logger step {self.logger_step})"
+
+
+@dataclass(frozen=True)
+class Difference:
+    aspect: str
+    expected: Event
+    found: Event | None
+
+    def describe(self, cause: str | None = None) -> str:
+        then, now = self.expected.aspects()[self.aspect], self.found and self.found.aspects()[self.aspect]
+        return (
+            f"The first difference is in the {self.aspect}, at {self.expected.place()}: {then!s:.200} without "
+            f"interruption, {now!s:.200} after resuming. Likely cause: {cause or _CAUSES[self.aspect]}."
+        )
+
+
+def first_difference(whole: list[Event], resumed: list[Event], done_before: int) -> Difference | None:
+    """`resumed` may repeat events from before `done_before`, as a replayed step does, but may not miss any."""
+    starts = [
+        at for at, event in enumerate(whole[: done_before + 1]) if resumed and event.place() == resumed[0].place()
+    ]
+    start = starts[-1] if starts else done_before
+    for expected, found in zip(whole[start:], [*resumed, None], strict=False):
+        if found is None:
+            return Difference("position", expected, None)
+        for aspect, value in expected.aspects().items():
+            if found.aspects()[aspect] != value:
+                return Difference(aspect, expected, found)
+    return None
+
+
+def observe(trainer: Any, kind: str, **seen: Any) -> Event:
+    point = internals.current_point(trainer, Owed.NEXT_BATCH)
+    rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    epoch, batch = (None, None) if kind == "the end" else (point.epoch, point.batch - 1)
+    weights = digest(trainer.lightning_module.state_dict())
+    return Event(
+        kind, epoch, batch, point.global_step, point.logger_step, weights=weights, learning_rates=rates, **seen
+    )
+
+
+class Recording:
+    """The hooks of a recording callback. `recorder` makes one."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._seen: dict[str, Any] = {}
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        samples = {}
+
+        def look(name: str, loader: Any) -> None:
+            if (
+                isinstance(loader, ResumableLoader)
+                and loader.batch_sampler is not None
+                and loader.reader.batches_done()
+            ):
+                samples[name] = loader.indices_at(loader.epoch, loader.reader.batches_done() - 1)
+
+        map_loaders(look, trainer.train_dataloader, "train")
+        self._seen = {"samples": samples, "contents": digest(batch)}
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self.events.append(observe(trainer, "training", **self._seen))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.events.append(observe(trainer, "validation"))
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self.events.append(observe(trainer, "the end"))
+
+
+@cache
+def _recorder_class(callback: type) -> type:
+    return type("Recorder", (Recording, callback), {})
+
+
+def recorder(lightning: Any) -> Any:
+    """A recording callback for `lightning.pytorch` or `pytorch_lightning`."""
+    return _recorder_class(lightning.Callback)()

@@ -1,0 +1,1 @@
+"""The mixin, and everything that makes a Trainer resume exactly."""

@@ -1,0 +1,115 @@
+"""A ready-made DataModule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lsamplers.config import Source, build_from_config
+from lsamplers.errors import flag
+from lsamplers.loading.loader import ResumableLoader
+from lsamplers.loading.workers import FETCH_OPTIONS
+from lsamplers.samplers.base import ResumableSampler
+from lsamplers.trainer.mixin import ResumableMixin
+
+
+class ResumableDataModule(ResumableMixin, LightningDataModule):
+    """Datasets in, resumable loaders out. It takes DataLoader's options and the mixin's.
+
+    Training data is shuffled unless a `sampler` is given, or it is a stream. The other datasets are read in order, with
+    `eval_batch_size` or else the training batch size. No dataset is ever put into a checkpoint.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        sampler: ResumableSampler | None = None,
+        batch_size: int = 1,
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        eval_batch_size: int | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: str | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pad: bool = True,
+        replay_rng: bool = True,
+        exact_eval: bool = True,
+        on_mismatch: str = "error",
+        trust_stream_state: bool = False,
+    ) -> None:
+        passed = locals()
+        super().__init__()
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.sampler, self.batch_size, self.seed, self.shuffle = sampler, batch_size, seed, shuffle
+        self.drop_last, self.eval_batch_size = drop_last, eval_batch_size
+        self.loader_options = {name: passed[name] for name in FETCH_OPTIONS if name in passed}
+        self.pad, self.replay_rng, self.on_mismatch = pad, replay_rng, on_mismatch
+        self.exact_eval, self.trust_stream_state = flag("exact_eval", exact_eval), trust_stream_state
+        # Lightning looks at which of these exist, so a missing dataset must have none.
+        for name in ("val", "test", "predict"):
+            hook = f"{name}_dataloader"
+            if passed[name] is None and getattr(type(self), hook) is getattr(ResumableDataModule, hook):
+                setattr(self, hook, None)
+        if train is not None:
+            self._training_loader()  # mistakes surface here, and not inside fit
+
+    @classmethod
+    def from_config(
+        cls,
+        source: Source,
+        *,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        overrides: Sequence[str] = (),
+    ) -> "ResumableDataModule":
+        """Build from a YAML file, dict or DictConfig, whose keys are this class's arguments."""
+        datasets = {"train": train, "val": val, "test": test, "predict": predict}
+        return build_from_config(cls, source, overrides, datasets)
+
+    def _training_loader(self) -> ResumableLoader:
+        by_default = self.sampler is None and not isinstance(self.train, IterableDataset)
+        return ResumableLoader(
+            self.train,
+            self.batch_size,
+            by_default if self.shuffle is None else self.shuffle,
+            self.sampler,
+            drop_last=self.drop_last,
+            seed=self.seed,
+            on_mismatch=self.on_mismatch,
+            **self.loader_options,
+        )
+
+    def _evaluation_loader(self, dataset: Any) -> Any:
+        if isinstance(dataset, list | tuple) and dataset and all(isinstance(part, Dataset) for part in dataset):
+            return [self._evaluation_loader(part) for part in dataset]
+        batch_size = (
+            self.eval_batch_size
+            or (self.batch_size > 1 and self.batch_size)
+            or getattr(self.sampler, "batch_size", None)
+        )
+        return DataLoader(dataset, batch_size or 1, **self.loader_options)
+
+    def train_dataloader(self) -> Any:
+        return self._training_loader()
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_loader(self.val)
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_loader(self.test)
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation_loader(self.predict)

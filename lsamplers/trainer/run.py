@@ -1,0 +1,409 @@
+"""One DataModule under one Trainer: what happens at each place in Lightning's loops, in the order it gets there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from lsamplers import ranks
+from lsamplers.errors import StateMismatchError
+from lsamplers.loading.loader import STATE_FOLLOWS
+from lsamplers.permutation import derive_key
+from lsamplers.seeding import distinct_seeds, own_seed, seed_step
+from lsamplers.stored import State, digest
+from lsamplers.trainer import building, callbacks, failure, internals
+from lsamplers.trainer.feeds import Feeds
+from lsamplers.trainer.module_hook import ModuleHook
+from lsamplers.trainer.resuming import Resume
+from lsamplers.trainer.rewind import shards_parameters
+from lsamplers.trainer.safe_point import Owed
+from lsamplers.trainer.signals import Signals
+from lsamplers.trainer.tracker import KEY, Tracker, check_intact
+
+
+class Run:
+    tracker: Tracker
+
+    def __init__(self, datamodule: Any, trainer: Any) -> None:
+        self.datamodule, self.trainer = datamodule, trainer
+        self.feeds = Feeds(datamodule)
+        self.module_hook = ModuleHook(trainer)
+        self.signals = Signals(trainer)
+        self._first = callbacks.make(callbacks.First, self)
+        self._resume: Resume | None = None
+        self._data_seeds: list[int] = []
+        self._step_seeds: list[int] = []
+        self._step_seed: int | None = None
+        self._training = self._started = self._failed = self._stale_loaders = False
+        self._ended_at: tuple[int, int, str] | None = None
+        self._owed_validation: bool | None = None
+        self._owed = Owed.NEXT_BATCH
+        self._polled_batches: list[float] = []
+        self._stand_ins: list[str] = []
+
+    def attach(self) -> None:
+        internals.extend(self.trainer)
+        failure.undo(self.trainer)
+        self.trainer.callbacks = [self._first, *callbacks.without_ours(self.trainer.callbacks)]
+        if self.trainer.state.fn == "fit":
+            self._started = self._failed = False
+
+    def is_attached(self) -> bool:
+        return self.trainer.datamodule is self.datamodule and internals.feeds_from(self.trainer, self.datamodule)
+
+    def is_watching(self) -> bool:
+        """False while the Tuner has put the callbacks away."""
+        return self._first in self.trainer.callbacks
+
+    def is_training(self) -> bool:
+        return self._training and self.is_watching()
+
+    # Before training
+
+    def prepare_fit(self) -> None:
+        """A second fit continues the first, unless the user has reset Lightning's counters."""
+        trainer, ended, saved = self.trainer, self._ended_at, None
+        if ended is not None and ended[:2] == (trainer.current_epoch, trainer.global_step):
+            saved = self._saved()
+            snapshot = self.tracker.snapshot
+            if snapshot is not None and ended[2] == digest(self.datamodule.state_dict()):
+                snapshot.restore_datamodule()
+        self._resume = None if saved is None else Resume(trainer, saved, from_file=False)
+        self._data_seeds, self._step_seeds = (saved["data_seeds"], saved["step_seeds"]) if saved else ([], [])
+
+    def receive_checkpoint(self, checkpoint: State) -> None:
+        if PurePath(str(self.trainer.ckpt_path)).name.startswith((".lr_find_", ".scale_batch_size_")):
+            if self._resume is not None and self._resume.from_file and not self._started:
+                raise RuntimeError(
+                    "A LearningRateFinder or BatchSizeFinder ran while resuming, which makes Lightning drop the "
+                    "checkpoint's optimizer and progress. Leave that callback out when passing ckpt_path."
+                )
+            return
+        saved = checkpoint.get(KEY)
+        if KEY in checkpoint:
+            check_intact(saved)
+        self._resume = Resume(self.trainer, saved, from_file=True)
+        self._data_seeds, self._step_seeds = (saved["data_seeds"], saved["step_seeds"]) if saved else ([], [])
+        self._stale_loaders = internals.loader_epochs(self.trainer)[0] is not None
+
+    def loader_epoch(self) -> int:
+        """The epoch that train_dataloader() sees: on resume, the one it saw when it was last called."""
+        resume = self._resume
+        return resume.loader_epoch() if resume is not None and resume.counters_set else int(self.trainer.current_epoch)
+
+    def build_loaders(self, build: Callable[[], Any]) -> Any:
+        trainer, feeds, resuming = self.trainer, self.feeds, self._resume is not None
+        if trainer.world_size != ranks.process_count():
+            raise RuntimeError(
+                f"{type(trainer.strategy).__name__} does not use torch.distributed, which lsamplers needs."
+            )
+        self._data_seeds = self._data_seeds or distinct_seeds(ranks.gather(torch.initial_seed()))
+        # Loaders that replace others between epochs take over their seeds and resets.
+        old = feeds.describe(feeds.marks(), {}) if self._training and not resuming else self.datamodule._unused_state()
+        if trainer.current_epoch and trainer.reload_dataloaders_every_n_epochs:
+            self.seed("reload")
+        around, token = internals.surroundings(trainer), STATE_FOLLOWS.set(resuming)
+        try:
+            returned, mode = internals.split_combined(build())
+            structure, loaders = building.adopt_all(self.datamodule, returned, around)
+        finally:
+            STATE_FOLLOWS.reset(token)
+        follow = not trainer.reload_dataloaders_every_n_epochs
+        structure = feeds.replace(structure, loaders, mode or "max_size_cycle", self, follow)
+        for loader in loaders.values():
+            loader.place_under_trainer(around.rank, around.world_size)
+            loader.reader.rewind()
+            loader.reader.sampler.move_to(trainer.current_epoch, 0)
+        building.seed_loaders(loaders, self._data_seeds)
+        if old is not None and not resuming:
+            feeds.load(old, reloaded=True)
+        if not self._training and not resuming:
+            building.seed_loaders(loaders, self._data_seeds)
+        if self._training:
+            for feed in feeds:
+                feed.manage()
+        return internals.combine_feeds(trainer, structure, feeds.mode, feeds.marks, first=resuming or not self._started)
+
+    def build_evaluation_loaders(self, build: Callable[[], Any], hook: str) -> Any:
+        returned, mode = internals.split_combined(build())
+        around, equal_steps = internals.surroundings(self.trainer), shards_parameters(self.trainer)
+        structure = building.evaluation_loaders(self.datamodule, returned, around, hook, equal_steps)
+        return structure if mode is None else internals.combine(self.trainer, structure, mode)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        trainer, resume = self.trainer, self._resume
+        self.tracker, self.signals, self._step_seed = Tracker(trainer, self.feeds), Signals(trainer), None
+        self.signals.install()
+        anew = False
+        if resume is not None:
+            resume.restore_trainer()
+            anew = self._stale_loaders or internals.loader_epochs(trainer)[0] != resume.loader_epoch()
+        self._choose_step_seed()
+        internals.build_training_loaders(trainer, anew)
+        internals.forget_restart(trainer)
+        for feed in self.feeds:
+            feed.manage()
+        self._training = self._started = True
+        trainer.callbacks.append(callbacks.make(callbacks.Last, self))
+        try:
+            if resume is None:
+                self.tracker.set(Owed.EPOCH_START, None)
+            else:
+                resume.restore_validation()
+                self._preview(resume)
+            yield
+            self.signals.uninstall()
+            self.tracker.finish()
+        finally:
+            self._training = self._stale_loaders = False
+            self.tracker.freeze_volatile()
+            self.module_hook.put_back()
+            trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, callbacks.Last)]
+            for feed in self.feeds:
+                feed.release()
+            self._ended_at = trainer.current_epoch, trainer.global_step, digest(self.datamodule.state_dict())
+
+    def _preview(self, resume: Resume) -> None:
+        """Let early hooks see the saved position. A mismatch counts later: those hooks may still change the data."""
+        if all(feed.loader.on_mismatch == "error" for feed in self.feeds) and not resume.reloads():
+            with suppress(StateMismatchError):
+                resume.load_feeds(self.feeds, quiet=True)
+            for feed in self.feeds:
+                feed.loader.skipping = 0
+
+    def must_reenter_epoch(self) -> bool:
+        return (
+            self._resume is not None
+            and bool(self.feeds.by_name or self.trainer.num_training_batches)
+            and self._resume.must_reenter_epoch()
+        )
+
+    # Seeds
+
+    def _choose_step_seed(self) -> None:
+        if self._step_seeds and self.datamodule.replay_rng:
+            self._step_seed = own_seed(self._step_seeds, ranks.process_rank())
+
+    def seed(self, *place: int | str) -> None:
+        if self._step_seed is not None and self.feeds.replays_rng():
+            seed_step(derive_key(self._step_seed, self.trainer.current_epoch, *place))
+
+    # An epoch
+
+    def before_epoch(self) -> None:
+        if not self._step_seeds:  # only now, because users seed each rank as late as on_train_start
+            self._step_seeds = distinct_seeds(ranks.gather(torch.initial_seed()))
+            self._choose_step_seed()
+
+    def open_epoch(self) -> None:
+        """The on_train_epoch_start hooks come next. Inside a resumed epoch they run again, for what they set."""
+        resume = self._resume
+        if resume is None or not resume.point.inside_epoch:
+            if resume is not None:
+                self._load(resume)
+            self.datamodule._apply_waiting_resets()
+            self.feeds.refresh(strict=False)
+        internals.update_lengths(self.trainer)
+        self.tracker.buffers.find()
+        if resume is None or not resume.point.inside_epoch:
+            self.tracker.set(Owed.EPOCH_START, self.feeds.marks())
+            if resume is not None:
+                resume.announce(self.feeds, 0)
+            self._resume = None
+        self.tracker.begin_moving("on_train_epoch_start")
+        if self._resume is not None and self.tracker.snapshot is not None:
+            self.tracker.snapshot.keep_parameters()
+        self.seed("epoch start")
+
+    def _load(self, resume: Resume) -> bool:
+        asked = [feed.loader.skipping for feed in self.feeds]
+        index_holds = resume.load_feeds(self.feeds)
+        for feed, skipping in zip(self.feeds, asked, strict=True):
+            feed.loader.skipping += skipping
+        return index_holds
+
+    def begin_epoch(self) -> int:
+        """The hooks have run, and the first fetch is next. Returns the number of batches already fetched."""
+        trainer, resume, index_holds = self.trainer, self._resume, True
+        if resume is None:
+            self.feeds.refresh(strict=True)
+        else:
+            self.tracker.undo_hooks()
+            self.feeds.follow_datamodule()
+            index_holds = self._load(resume)
+        for feed in self.feeds:
+            feed.begin_epoch()
+        self.datamodule._apply_waiting_resets()
+        if internals.update_lengths(trainer) and trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        fetched, self._owed, self._owed_validation = 0, Owed.NEXT_BATCH, None
+        if resume is not None:
+            point, self._owed_validation = resume.reenter_epoch(self.feeds, index_holds)
+            fetched, self._owed = point.fetched, point.owed
+            resume.announce(self.feeds, point.batch)
+        self.tracker.buffers.find()
+        internals.set_fetched(trainer, fetched)
+        self.tracker.set(self._owed, self.feeds.marks())
+        self._resume = None
+        return fetched
+
+    def settle_step(self) -> None:
+        """Do what the step before a checkpoint had left to do."""
+        if self._owed is not Owed.NEXT_BATCH:
+            internals.finish_step(self.trainer)
+        elif self._owed_validation:
+            self._validate()
+        self._owed_validation = None
+
+    def _validate(self) -> None:
+        self.seed("validation", internals.batches_done(self.trainer))
+        internals.validate(self.trainer)
+
+    def before_batch(self) -> bool:
+        """Returns whether the epoch has another batch."""
+        self.signals.poll_if_alone()
+        if not self.tracker.moving:
+            self.signals.act()
+        if any([feed.skip() for feed in self.feeds]) and not self._jump():  # noqa: C419 (every feed must skip)
+            return False
+        self.tracker.begin_moving()
+        return True
+
+    def _jump(self) -> bool:
+        trainer, index = self.trainer, self.feeds.batch_index()
+        length = trainer.num_training_batches
+        if index is not None:
+            internals.set_batch(trainer, min(index, length), index >= length, move_fetcher=True)
+        ended = index is not None and index >= length
+        if ended:
+            internals.update_epoch_schedulers(trainer, plateau=False)
+        if not self.tracker.moving:
+            trainer.lightning_module.zero_grad()  # Lightning does so only at the start of an accumulation window
+            if index is not None:
+                self.tracker.set(Owed.NEXT_BATCH, self.feeds.marks())
+        if ended and trainer.check_val_every_n_epoch is not None and internals.validates_this_epoch(trainer):
+            self._validate()
+        return not ended
+
+    def batch_ended(self, arguments: tuple[Any, ...]) -> None:
+        if self._step_is_whole():
+            self.tracker.set(Owed.VALIDATION, internals.fetch_of_last_batch(self.trainer))
+            self.module_hook.is_coming("on_train_batch_end", arguments)
+            self.signals.poll()
+
+    def _step_is_whole(self) -> bool:
+        """Whether no gradient is waiting for a later batch, so that none needs saving."""
+        trainer, mark = self.trainer, self.tracker.mark
+        module = trainer.lightning_module
+        if module.automatic_optimization:
+            return not internals.is_accumulating(trainer)
+        stepped = (
+            mark is None or trainer.global_step != mark.point.global_step or self.tracker.buffers.parameters_moved()
+        )
+        return stepped or all(parameter.grad is None for parameter in module.parameters())
+
+    def after_batch(self) -> None:
+        if not self.tracker.moving:
+            self.signals.poll_if_alone()
+            self.signals.act()
+
+    def decide_validation(self, due: bool) -> bool:
+        trainer = self.trainer
+        if self._owed_validation is not None:
+            due, self._owed_validation = self._owed_validation, None
+        else:
+            scheduled = due and (not trainer.should_stop or internals.validation_is_scheduled(trainer))
+            if internals.seconds_since_validation(trainer) is not None:
+                scheduled = bool(ranks.largest(scheduled))  # clocks differ
+            if due and not scheduled and not internals.epoch_is_complete(trainer):
+                self.tracker.stop()
+            due |= scheduled
+        if due:
+            self.seed("validation", internals.batches_done(trainer))
+        return due
+
+    def validation_started(self) -> None:
+        if self.tracker.moving:
+            self.tracker.begin_moving("on_validation_end")
+        # Ranks can only ask each other about signals in batches that all of them have.
+        lengths = zip(*ranks.gather(list(self.trainer.num_val_batches)), strict=True)
+        alone = ranks.process_count() == 1
+        self._polled_batches = [min(each) if alone or max(each) != float("inf") else 0 for each in lengths]
+        self.seed("validation start", internals.batches_done(self.trainer))
+
+    def before_validation_batch(self, batch: int, loader: int) -> None:
+        if not self.tracker.moving and batch < self._polled_batches[loader]:
+            self.signals.poll()
+            self.signals.act()
+
+    def validation_ended(self) -> None:
+        internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
+        mark = self.tracker.mark
+        if not self.tracker.moving and mark is not None and mark.point.owed is Owed.VALIDATION:
+            self.tracker.owe_less(Owed.STEP_END)
+            self.module_hook.is_coming("on_validation_end")
+
+    def after_step(self) -> None:
+        self.tracker.owe_less(Owed.NEXT_BATCH)
+
+    def before_epoch_end(self) -> None:
+        trainer, tracker = self.trainer, self.tracker
+        if not internals.epoch_is_complete(trainer) and internals.is_stopping(trainer):
+            tracker.stop()
+        else:
+            tracker.begin_moving("on_train_epoch_end")
+            tracker.take_changes(for_good=True)
+            for feed in self.feeds:
+                feed.finish_epoch()
+        self._stand_ins = internals.flush_epoch_sums(trainer)
+        self.seed("epoch end")
+
+    def epoch_hooks_ran(self) -> None:
+        if not self.tracker.stopped:
+            self.feeds.refresh(strict=False)
+            self.tracker.set(Owed.EPOCH_PLATEAU, None)
+
+    def after_epoch(self) -> None:
+        internals.drop_metrics(self.trainer, self._stand_ins)
+        if not self.tracker.stopped:
+            self.tracker.set(Owed.EPOCH_START, None)
+        self.signals.poll()
+        self.signals.act()
+
+    # Saving
+
+    def failed(self) -> None:
+        self._failed = True
+        if not self._started:
+            failure.forbid_saving(self.trainer)
+        elif not self.signals.raised:
+            failure.save_alone_if_need_be(self.trainer)
+
+    def before_saving(self) -> None:
+        # After an exception the other ranks are elsewhere, and a hook that logs might wait for them.
+        if not self._failed or ranks.process_count() == 1:
+            self.module_hook.run_early(lightning_will_call=not self._failed)
+
+    def write_checkpoint(self, checkpoint: State) -> None:
+        loading = internals.checkpoint_being_loaded(self.trainer)
+        if loading and self.trainer.state.fn == "fit" and not self._started:
+            checkpoint.update(loading)  # the optimizer and the counters are not restored yet
+        elif (saved := self._saved()) is not None:
+            checkpoint[KEY] = saved
+            if self._started and self.tracker.snapshot is not None:
+                self.tracker.snapshot.write_into(checkpoint)
+
+    def _saved(self) -> State | None:
+        if self._resume is not None:
+            return self._resume.saved
+        if not hasattr(self, "tracker") or self.tracker.mark is None or not (self._started or self._ended_at):
+            return None
+        run = {
+            "data_seeds": self._data_seeds,
+            "step_seeds": self._step_seeds,
+        }
+        hook = self.module_hook.owed()
+        return self.tracker.describe(run, hook and f"the LightningModule's {hook} had not run for the last step")
