@@ -6,6 +6,7 @@ from lsamplers.config import sampler_from_config
 from lsamplers.errors import ConfigError, StateMismatchError
 from lsamplers.loading.arrays import ArrayDataset
 from lsamplers.loading.loader import ResumableLoader
+from lsamplers.permutation import Indices, permute
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.basic import RandomSampler, SequentialSampler
 from lsamplers.samplers.batch import BatchSampler
@@ -30,6 +31,7 @@ __all__ = [
     "ConfigError",
     "EndlessBatchSampler",
     "EpochBatchSampler",
+    "Indices",
     "MPerClassSampler",
     "MixtureSampler",
     "RandomSampler",
@@ -43,6 +45,7 @@ __all__ = [
     "StreamSampler",
     "WeightedSampler",
     "WrappedSampler",
+    "permute",
     "sampler_from_config",
 ]
 

@@ -108,8 +108,7 @@ def _check_values(values: Any) -> None:
         if isinstance(value, Mapping | list | tuple):
             inner = list(value.items() if isinstance(value, Mapping) else enumerate(value))
             waiting += [(f"{path}.{key}".lstrip("."), item) for key, item in inner]
-            if path.count(".") or (path and not isinstance(value, Mapping)):
-                factors.append(sum("${" in item for _, item in inner if isinstance(item, str)))
+            factors.append(sum("${" in item for _, item in inner if isinstance(item, str)))
         elif isinstance(value, str) and "${" in value:
             if ":" in value.replace("${oc.env:", "${").partition("${")[2]:
                 raise ValueError(

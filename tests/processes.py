@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -19,6 +20,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.trainer.lab", "torch._dynamo", "pytest"])
 
 
+def world_size():
+    return int(os.environ["TEST_WORLD_SIZE"])  # Lightning removes WORLD_SIZE after each run
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -30,12 +35,13 @@ def _child(function, arguments, environment, folder, result):
     os.chdir(folder)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for background jobs
     torch.set_num_threads(1)
     torch.seed()  # unseeded, as a new process is
     try:
         outcome = True, function(*arguments)
     except BaseException:
-        outcome = False, traceback.format_exc()
+        outcome = False, traceback.format_exc(limit=-4)
     Path(result).write_bytes(pickle.dumps(outcome))
     os._exit(0)
 
@@ -43,7 +49,7 @@ def _child(function, arguments, environment, folder, result):
 class Job:
     """`function(*arguments)` on each of `world` ranks, which meet on loopback."""
 
-    def __init__(self, world, function, *arguments, environment=None):
+    def __init__(self, world, function, *arguments):
         self.folder, port = tempfile.TemporaryDirectory(), free_port()
         self.results = [Path(self.folder.name) / str(rank) for rank in range(world)]
         self.processes = []
@@ -52,10 +58,11 @@ class Job:
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": port,
                 "WORLD_SIZE": world,
+                "TEST_WORLD_SIZE": world,
                 "RANK": rank,
                 "LOCAL_RANK": rank,
             }
-            variables = {name: str(value) for name, value in (place | (environment or {})).items()}
+            variables = {name: str(value) for name, value in place.items()}
             self.processes.append(
                 _CONTEXT.Process(target=_child, args=(function, arguments, variables, os.getcwd(), result))
             )
@@ -73,7 +80,7 @@ class Job:
                     os.killpg(process.pid, 9)
         with self.folder:
             outcomes = [pickle.loads(result.read_bytes()) for result in self.results if result.exists()]
-        assert all(ok for ok, _ in outcomes), "\n".join(value for ok, value in outcomes if not ok)
+        assert all(ok for ok, _ in outcomes), "\n".join({value for ok, value in outcomes if not ok})
         assert not hung, f"still running after {limit} s"
         assert killed or len(outcomes) == len(self.results), "a process died"
         return [value for _, value in outcomes]

@@ -82,7 +82,8 @@ def observe(trainer: Any, kind: str, **seen: Any) -> Event:
     point = internals.current_point(trainer, Owed.NEXT_BATCH)
     rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
     epoch, batch = (None, None) if kind == "the end" else (point.epoch, point.batch - 1)
-    weights = digest(trainer.lightning_module.state_dict())
+    tensors = trainer.lightning_module.state_dict()
+    weights = digest({name: each.to_local() if hasattr(each, "to_local") else each for name, each in tensors.items()})
     return Event(
         kind, epoch, batch, point.global_step, point.logger_step, weights=weights, learning_rates=rates, **seen
     )

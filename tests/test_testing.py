@@ -1,0 +1,50 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from lsamplers.testing import assert_exact_resume
+from tests.trainer.lab import Data, L, Net, Noisy, shuffled
+from tests.trainer.test_mixin import Plain
+
+
+class PrivateNoise(Noisy):
+    def __init__(self, seed):
+        super().__init__(30)
+        self.generator = np.random.default_rng(seed)
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return {**sample, "x": sample["x"] + self.generator.random()}
+
+
+class Forgetful(Net):
+    steps = 0
+
+    def loss(self, batch):
+        self.steps += self.training
+        loss, indices = super().loss(batch)
+        return loss / (1 + self.steps), indices
+
+
+def test_an_exact_setup_passes_and_leaves_nothing_behind(tmp_path):
+    assert_exact_resume(Net, Data, accumulate_grad_batches=3, callbacks=[L.callbacks.EarlyStopping("val_loss")])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (
+            Net,
+            partial(Data, lambda _: shuffled(PrivateNoise(0))),
+            r"after 4 batches.*batch contents, at training in epoch 0, batch 4.*private generator",
+        ),
+        (Net, partial(Data, lambda _: shuffled(PrivateNoise(None))), r"even before any interruption.*batch contents"),
+        (Forgetful, Data, r"weights, at training in epoch 0, batch 4 \(global step 5.*plain attribute"),
+        (partial(type("Warm", (Net,), {"temperature": 1})), Plain, "lacks ResumableMixin"),
+    ],
+)
+def test_the_first_difference_is_reported_with_its_likely_cause(model, data, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_exact_resume(model, data)

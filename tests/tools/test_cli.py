@@ -1,0 +1,110 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lsamplers import ResumableDataModule
+from lsamplers.cli import main
+from tests.processes import ROOT, python
+from tests.trainer.lab import Crash, Noisy, Saver, train
+from tests.trainer.test_mixin import LOADERS, with_loader
+
+
+@pytest.fixture
+def checkpoint():
+    train(lambda: ResumableDataModule(Noisy(40), batch_size=4, seed=7), callbacks=[Saver(13)], raises=Crash)
+    return Path("saved.ckpt")
+
+
+def test_inspect_says_where_each_loader_stands(checkpoint, capsys):
+    assert (
+        "RandomSampler, seed 7\n  epoch 1, position 12 of 40 (30.0% done)"
+        in python("-m", "lsamplers", "inspect", checkpoint).stdout
+    )
+    assert main(["inspect", str(checkpoint), "--json"]) == 0
+    loader = json.loads(capsys.readouterr().out)["loaders"]["train"]
+    assert (
+        loader.items()
+        >= {"seed": 7, "epoch": 1, "position": 12, "share_done": 0.3, "world_size": 1, "batch_size": 4}.items()
+    )
+
+
+@pytest.mark.parametrize("name", ["stream", "stream_sampler", "bucket", "hierarchical"])
+def test_inspect_reads_every_kind_of_loader(name, capsys):
+    train(with_loader(LOADERS[name]), callbacks=[Saver(3)], raises=Crash)
+    assert main(["inspect", "saved.ckpt"]) == 0 and "epoch 0, batch 3" in capsys.readouterr().out
+
+
+def test_inspect_leaves_the_weights_on_disk(checkpoint):
+    torch.save({**torch.load(checkpoint), "state_dict": {"large": torch.ones(50_000_000)}}, "large.ckpt")
+    peak = "from lsamplers.cli import main; main(['inspect', '{}']); print(open('/proc/self/status').read())"
+    small, large = (
+        int(re.search(r"VmHWM:\s*(\d+)", python("-c", peak.format(name)).stdout)[1])
+        for name in (checkpoint, "large.ckpt")
+    )
+    assert large - small < 50_000  # kB, of 200,000
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda good, bad: None, "no such file"),
+        (lambda good, bad: bad.write_bytes(good.read_bytes()[:3000]), "cut off"),
+        (lambda good, bad: bad.write_bytes(b""), "cut off"),
+        (lambda good, bad: bad.write_text("hello"), "not a torch checkpoint"),
+        (lambda good, bad: torch.save({"a": 1}, bad), "no lsamplers state"),
+        (lambda good, bad: torch.save(Noisy(1), bad), "running its code"),
+        (lambda good, bad: torch.save({"lsamplers": {"version": 9}}, bad), "version 9"),
+    ],
+)
+def test_bad_file_gets_one_line_and_a_failing_exit(checkpoint, capsys, write, message):
+    write(checkpoint, Path("bad.ckpt"))
+    capsys.readouterr()
+    assert main(["inspect", "bad.ckpt"]) == 1
+    out, error = capsys.readouterr()
+    assert not out and error.count("\n") == 1 and message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("random --size 1e3 --world-size 3", ["11 on each of 3", "100.0% (1,000 of 1,000", "2 of 1,002 draws"]),
+        ("random --size 100 batch_size=50", ["2 on each of 1"]),
+        ("m_per_class --labels labels.txt", ["100.0% (190 of 190", "40 to 44 draws per class (the data has 10 to 40)"]),
+        ("weighted sampler.labels= sampler.weights=w --weights weights.npy", ["10.0% (1 of 10"]),
+        ("bucket --lengths lengths.txt", ["2 on each", "padding          0.0%"]),
+        ("mixture --sizes 100 900", ["75.00%, 25.00%"]),
+        ("stream", ["steps per epoch  32"]),
+    ],
+)
+def test_preview_measures_the_first_epoch(arguments, expected, capsys):
+    Path("labels.txt").write_text(
+        "\ufeff" + "".join(f"class {n}\r\n" * (40 if n < 3 else 10) for n in range(10)) + "\n"
+    )
+    Path("lengths.txt").write_text("64\n" * 128)
+    np.save("weights.npy", np.eye(10)[3])
+    name, *rest = arguments.split()
+    assert main(["preview", str(ROOT / "configs" / f"{name}.yaml"), *rest]) == 0
+    out = capsys.readouterr().out
+    assert all(part in out for part in expected), out
+
+
+def test_preview_shows_the_batches_that_training_gets(capsys):
+    config = ROOT / "configs" / "random.yaml"
+    main(["preview", str(config), "batch_size=4", "--size", "30"])
+    first = train(
+        lambda: ResumableDataModule.from_config(config, train=Noisy(30), overrides=["batch_size=4"])
+    ).model.seen[0][1]
+    assert f"batch 0          {' '.join(map(str, first))}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("random", "--size"), ("m_per_class --size 9", "--labels"), ("bucket --lengths no.txt", "no.txt")],
+)
+def test_preview_says_what_it_lacks(arguments, message, capsys):
+    name, *rest = arguments.split()
+    assert main(["preview", str(ROOT / "configs" / f"{name}.yaml"), *rest]) == 1 and message in capsys.readouterr().err
