@@ -44,8 +44,12 @@ class Result:
 
     def row(self) -> str:
         case = self.case
-        ours, *peer = (f"{duration(seconds)}, {peak:,.0f} MB" for seconds, peak in zip(self.times, self.peaks, strict=True))
-        ratio = "" if self.ratio is None else f"{self.ratio:,.{2 if self.ratio < 2 else 1 if self.ratio < 100 else 0}f}x"
+        ours, *peer = (
+            f"{duration(seconds)}, {peak:,.0f} MB" for seconds, peak in zip(self.times, self.peaks, strict=True)
+        )
+        ratio = (
+            "" if self.ratio is None else f"{self.ratio:,.{2 if self.ratio < 2 else 1 if self.ratio < 100 else 0}f}x"
+        )
         target = f"{case.target:,g}x{', missed' if self.missed else ''}" if case.target else ""
         return f"| {case.name} | {ours} | {': '.join([case.peer_name, *peer]) if peer else ''} | {ratio} | {target} |"
 

@@ -37,23 +37,42 @@ class OrdinaryStream(data.IterableDataset):
 
 
 def both(name: str, dataset: object, units: int, target: float | None, **options: object) -> Case:
-    ours, peer = (Side(lambda kind=kind: drain(kind(dataset, **options)), units) for kind in (ls.ResumableLoader, data.DataLoader))
+    ours, peer = (
+        Side(lambda kind=kind: drain(kind(dataset, **options)), units) for kind in (ls.ResumableLoader, data.DataLoader)
+    )
     return Case(name, ours, "DataLoader", peer, target, seconds=5)
 
 
 def loaders(_: Path | None) -> Iterator[Case]:
     rows, labels = torch.randn(200_000, 64), torch.randint(10, (200_000,))
     tensors, arrays = data.TensorDataset(rows, labels), ls.ArrayDataset({"x": rows.numpy(), "y": labels.numpy()})
-    in_memory = {"`TensorDataset`": tensors, "`TensorDataset` under `Subset`": data.random_split(tensors, [0.9, 0.1])[0], "`ArrayDataset`": arrays}
+    in_memory = {
+        "`TensorDataset`": tensors,
+        "`TensorDataset` under `Subset`": data.random_split(tensors, [0.9, 0.1])[0],
+        "`ArrayDataset`": arrays,
+    }
     for name, dataset in in_memory.items():
-        yield both(f"{name}, rows of 64 floats, batches of 256", dataset, len(dataset), 20, batch_size=256, shuffle=True)
+        yield both(
+            f"{name}, rows of 64 floats, batches of 256", dataset, len(dataset), 20, batch_size=256, shuffle=True
+        )
     yield both("`TensorDataset`, batches of 4,096", tensors, len(tensors), 20, batch_size=4096, shuffle=True)
-    yield both("`TensorDataset`, batches of 1", data.Subset(tensors, range(10_000)), 10_000, None, batch_size=1, shuffle=True)
+    yield both(
+        "`TensorDataset`, batches of 1", data.Subset(tensors, range(10_000)), 10_000, None, batch_size=1, shuffle=True
+    )
     for batch, workers in [(32, 0), (32, 2), (256, 0), (256, 2), (1, 0)]:
         size, name = 4096 * (1 + 2 * workers), f"ordinary dataset, batches of {batch}, {workers} workers"
-        yield both(name, Ordinary(size), size, 0.95 if batch > 1 else None, batch_size=batch, shuffle=True, num_workers=workers)
+        yield both(
+            name, Ordinary(size), size, 0.95 if batch > 1 else None, batch_size=batch, shuffle=True, num_workers=workers
+        )
     for workers in (0, 2):
-        yield both(f"stream, batches of 32, {workers} workers", OrdinaryStream(), 4096 * (workers or 1), 0.95, batch_size=32, num_workers=workers)
+        yield both(
+            f"stream, batches of 32, {workers} workers",
+            OrdinaryStream(),
+            4096 * (workers or 1),
+            0.95,
+            batch_size=32,
+            num_workers=workers,
+        )
 
 
 def resume_case(size: int) -> Case:
@@ -72,7 +91,13 @@ def resume_case(size: int) -> Case:
         return Case(name, ours_side)
     peer = StatefulDataLoader(range(size), 256, shuffle=True, collate_fn=len)
     drain(islice(peer, size // 512))
-    return Case(name, ours_side, "StatefulDataLoader", resumed(StatefulDataLoader, peer.state_dict()), 1000 if size == 10**7 else None)
+    return Case(
+        name,
+        ours_side,
+        "StatefulDataLoader",
+        resumed(StatefulDataLoader, peer.state_dict()),
+        1000 if size == 10**7 else None,
+    )
 
 
 def resuming(_: Path | None) -> Iterator[Case]:

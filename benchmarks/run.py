@@ -32,7 +32,9 @@ def plot_resuming(results: list[Result], path: Path) -> None:
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
     for side, label in enumerate(("lsamplers", "StatefulDataLoader")):
-        points = [(size, each) for size, each in zip(loading.RESUME_SIZES, results, strict=False) if side < len(each.times)]
+        points = [
+            (size, each) for size, each in zip(loading.RESUME_SIZES, results, strict=False) if side < len(each.times)
+        ]
         sizes = [size for size, _ in points]
         left.loglog(sizes, [1000 * each.times[side] for _, each in points], "o-", label=label)
         right.semilogx(sizes, [each.peaks[side] for _, each in points], "o-", label=label)

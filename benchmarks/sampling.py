@@ -1,7 +1,7 @@
 """Samplers on their own. Times are per index, and include building the sampler."""
 
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 
 import grain
@@ -26,9 +26,18 @@ def torch_batches(size: int, batch: int, **options: object) -> Side:
 
 
 def shuffling(_: Path | None) -> Iterator[Case]:
-    for size, batch, target in [(50_000, 256, 2), (1_280_000, 256, 3), (10**7, 256, 4), (70_001, 1, 2), (777_777, 4096, 2), (5003, 32, 2)]:
+    for size, batch, target in [
+        (50_000, 256, 2),
+        (1_280_000, 256, 3),
+        (10**7, 256, 4),
+        (70_001, 1, 2),
+        (777_777, 4096, 2),
+        (5003, 32, 2),
+    ]:
         ours = Side(lambda size=size, batch=batch: drain(ls.BatchSampler(shuffled(size), batch)), size)
-        yield Case(f"shuffled batches of {batch:,}, {size:,} samples", ours, "torch", torch_batches(size, batch), target)
+        yield Case(
+            f"shuffled batches of {batch:,}, {size:,} samples", ours, "torch", torch_batches(size, batch), target
+        )
     size = 1_280_000
     single = Side(lambda: drain(data.RandomSampler(range(size))), size)
     yield Case("single indices, 1,280,000", Side(lambda: drain(shuffled(size)), size), "torch", single, 2)
@@ -44,10 +53,24 @@ def shuffling(_: Path | None) -> Iterator[Case]:
     batches, drawn = torch_batches(size, 256), torch_batches(size, 256, replacement=True)
     yield Case("`next(256)`, 1,280,000", Side(by_next, size), "torch", batches, 2)
     yield Case("`EndlessBatchSampler.get_next(256)`", Side(endless, size), "torch", batches, 2)
-    yield Case("`SimpleBatchSampler`", Side(lambda: drain(ls.SimpleBatchSampler(256, 1, size=size, seed=next(SEEDS))), size), "torch", batches, 2)
-    yield Case("`EpochBatchSampler`", Side(lambda: drain(ls.EpochBatchSampler(256, 5000, size=size)), size), "torch", drawn, 2)
+    yield Case(
+        "`SimpleBatchSampler`",
+        Side(lambda: drain(ls.SimpleBatchSampler(256, 1, size=size, seed=next(SEEDS))), size),
+        "torch",
+        batches,
+        2,
+    )
+    yield Case(
+        "`EpochBatchSampler`", Side(lambda: drain(ls.EpochBatchSampler(256, 5000, size=size)), size), "torch", drawn, 2
+    )
     in_order = Side(lambda: drain(data.BatchSampler(data.SequentialSampler(range(size)), 256, False)), size)
-    yield Case("sequential batches of 256", Side(lambda: drain(ls.BatchSampler(ls.SequentialSampler(size), 256)), size), "torch", in_order, 2)
+    yield Case(
+        "sequential batches of 256",
+        Side(lambda: drain(ls.BatchSampler(ls.SequentialSampler(size), 256)), size),
+        "torch",
+        in_order,
+        2,
+    )
     wrapped = Side(lambda: drain(ls.BatchSampler(ls.WrappedSampler(data.RandomSampler(range(size))), 256)), size)
     yield Case("`WrappedSampler` around torch's shuffle", wrapped, "unwrapped", batches)
     tiny = Side(lambda: drain(data.RandomSampler(range(100))))
@@ -64,19 +87,32 @@ def sharding(_: Path | None) -> Iterator[Case]:
             drain(data.BatchSampler(data.DistributedSampler(range(size), world, world // 2), 256, False))
 
         share = size // world
-        yield Case(f"one rank of {world:,}, {size:,} samples", Side(ours, share), "DistributedSampler", Side(peer, share), target)
+        yield Case(
+            f"one rank of {world:,}, {size:,} samples",
+            Side(ours, share),
+            "DistributedSampler",
+            Side(peer, share),
+            target,
+        )
+    flat = Side(lambda: drain(ls.BatchSampler(shuffled(1024 * 160_000), 256, rank=512, world_size=1024)), 160_000)
+    yield Case("one rank of 1,024, with as many samples each as above for 8", flat)
     places = RANDOM.integers(0, 10**9 // 256, 200).tolist()
     loader, source = ls.ResumableLoader(range(10**9), 256, shuffle=True), grain.MapDataset.range(10**9).shuffle(seed=0)
     by_place = Side(lambda: drain(loader.indices_at(0, place) for place in places), 200 * 256)
     from_grain = Side(lambda: drain(source[place * 256 + at] for place in places[:20] for at in range(256)), 20 * 256)
-    yield Case("random access by batch, 10^9 samples", by_place, "grain", from_grain, 50)
+    order = loader.sampler.order
+    by_position = Side(lambda: drain(order(0, np.arange(256) + 256 * place).tolist() for place in places), 200 * 256)
+    yield Case("random access by batch, 10^9 samples, `sampler.order`", by_position, "grain", from_grain, 50)
+    yield Case("the same through `loader.indices_at`", by_place, "grain", from_grain, 50)
 
 
 def weighting(_: Path | None) -> Iterator[Case]:
     for size, spread, targets in [(10**6, 1, (3, 2)), (10**7, 1, (2, 2)), (30_011, 12, (2, 2))]:
         weights = torch.from_numpy(RANDOM.random(size) ** spread + 1e-12)
         for replacement, target in zip((True, False), targets, strict=True):
-            ours = Side(lambda w=weights, r=replacement: drain(ls.WeightedSampler(w, replacement=r, seed=next(SEEDS))), size)
+            ours = Side(
+                lambda w=weights, r=replacement: drain(ls.WeightedSampler(w, replacement=r, seed=next(SEEDS))), size
+            )
             peer = Side(lambda w=weights, r=replacement: drain(data.WeightedRandomSampler(w, len(w), r)), size)
             name = f"weighted, {size:,}{' skewed' * (spread > 1)}, with{'out' * (not replacement)} replacement"
             yield Case(name, ours, "torch", peer, target)
@@ -87,14 +123,27 @@ def first(count: int, make: Callable[[], object]) -> Side:
 
 
 def classes(folder: Path | None) -> Iterator[Case]:
-    shapes = {"100 classes of 600": np.full(100, 600), "1,000 skewed classes": 5000 // np.arange(1, 1001), "11,318 classes of 5": np.full(11_318, 5)}
-    shapes |= {path.name.split("_train")[0]: np.loadtxt(path, int) for path in sorted(folder.glob("*counts.txt") if folder else ())}
+    shapes = {
+        "100 classes of 600": np.full(100, 600),
+        "1,000 skewed classes": 5000 // np.arange(1, 1001),
+        "11,318 classes of 5": np.full(11_318, 5),
+    }
+    shapes |= {
+        path.name.split("_train")[0]: np.loadtxt(path, int)
+        for path in sorted(folder.glob("*counts.txt") if folder else ())
+    }
     for name, counts in shapes.items():
         labels = np.repeat(np.arange(len(counts)), counts)
         peer = first(51_200, lambda labels=labels: pml.MPerClassSampler(labels, 4, 128, 51_200))
         for balance in ("classes", "samples"):
-            length = min(10**6, len(ls.MPerClassSampler(labels, 4, 128, balance=balance)))
-            ours = first(length, lambda labels=labels, b=balance: ls.MPerClassSampler(labels, 4, 128, balance=b, seed=next(SEEDS)))
+
+            def epochs(labels: np.ndarray = labels, balance: str = balance) -> Iterator[int]:
+                return chain.from_iterable(
+                    repeat(ls.MPerClassSampler(labels, 4, 128, balance=balance, seed=next(SEEDS)))
+                )
+
+            # At least as many indices as the peer draws, and a whole epoch up to a million.
+            ours = first(np.clip(len(ls.MPerClassSampler(labels, 4, 128, balance=balance)), 51_200, 10**6), epochs)
             yield Case(f"m per class, {name}, by {balance}", ours, "pytorch-metric-learning", peer, 10)
     many = RANDOM.integers(0, 10**6, 10**7)
     for balance in ("classes", "samples"):
@@ -118,18 +167,32 @@ def mixing(_: Path | None) -> Iterator[Case]:
 def sorted_pools(lengths: list[int], batch: int) -> list[list[int]]:
     """What people write by hand, since no peer has a bucketing sampler: sort pools of 50 batches."""
     pools = data.BatchSampler(data.RandomSampler(lengths), 50 * batch, False)
-    batches = [each for pool in pools for each in data.BatchSampler(sorted(pool, key=lengths.__getitem__), batch, False)]
+    batches = [
+        each for pool in pools for each in data.BatchSampler(sorted(pool, key=lengths.__getitem__), batch, False)
+    ]
     return [batches[at] for at in torch.randperm(len(batches)).tolist()]
 
 
 def bucketing(folder: Path | None) -> Iterator[Case]:
     shapes = {f"{size:,} lengths": RANDOM.lognormal(4, 0.5, size).astype(int) for size in (100_003, 10**6)}
-    shapes |= {path.name.split("_train")[0]: np.loadtxt(path, int) for path in sorted(folder.glob("*lengths.txt") if folder else ())}
+    shapes |= {
+        path.name.split("_train")[0]: np.loadtxt(path, int)
+        for path in sorted(folder.glob("*lengths.txt") if folder else ())
+    }
     for name, lengths in shapes.items():
         peer = Side(lambda listed=lengths.tolist(): sorted_pools(listed, 32), len(lengths))  # noqa: B008
         for limit in ({"batch_size": 32}, {"max_tokens": 4096}):
             padded = sum(len(batch) * lengths[batch].max() for batch in ls.BucketSampler(lengths, seed=0, **limit))
-            ours = Side(lambda lengths=lengths, limit=limit: drain(ls.BucketSampler(lengths, seed=next(SEEDS), **limit)), len(lengths))
-            yield Case(f"buckets by {next(iter(limit))}, {name} ({1 - lengths.sum() / padded:.1%} padding)", ours, "sorted pools", peer, 2)
+            ours = Side(
+                lambda lengths=lengths, limit=limit: drain(ls.BucketSampler(lengths, seed=next(SEEDS), **limit)),
+                len(lengths),
+            )
+            yield Case(
+                f"buckets by {next(iter(limit))}, {name} ({1 - lengths.sum() / padded:.1%} padding)",
+                ours,
+                "sorted pools",
+                peer,
+                2,
+            )
     many = RANDOM.lognormal(4, 0.5, 10**7).astype(int)
     yield Case("first batch, 10^7 lengths (total)", Side(lambda: ls.BucketSampler(many, max_tokens=4096).next(1)))

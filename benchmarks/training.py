@@ -17,7 +17,9 @@ class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.main = nn.Sequential(*convolution(inputs, outputs, 3, stride), nn.ReLU(), *convolution(outputs, outputs, 3, 1))
+        self.main = nn.Sequential(
+            *convolution(inputs, outputs, 3, stride), nn.ReLU(), *convolution(outputs, outputs, 3, 1)
+        )
         self.shortcut = nn.Sequential(*convolution(inputs, outputs, 1, stride)) if stride > 1 else nn.Identity()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -31,7 +33,9 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.
 def resnet18() -> nn.Module:
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     stem = [*convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
+    return nn.Sequential(
+        *stem, *map(Residual, widths, widths[1:]), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    )
 
 
 class Model(L.LightningModule):
@@ -59,13 +63,32 @@ class Resumable(ResumableMixin, Plain):
     pass
 
 
-def fit_case(name: str, make_net: Callable[[], nn.Module], dataset: data.Dataset, batch: int, target: float | None, seconds: float) -> Case:
+def fit_case(
+    name: str,
+    make_net: Callable[[], nn.Module],
+    dataset: data.Dataset,
+    batch: int,
+    target: float | None,
+    seconds: float,
+) -> Case:
     def fit(module: type[Plain]) -> None:
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+        quiet = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
         L.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(Model(make_net()), datamodule=module(dataset, batch))
 
     steps = 2 * -(-len(dataset) // batch)
-    return Case(f"`Trainer.fit`, {name}", Side(lambda: fit(Resumable), steps), "DataLoader", Side(lambda: fit(Plain), steps), target, seconds)
+    return Case(
+        f"`Trainer.fit`, {name}",
+        Side(lambda: fit(Resumable), steps),
+        "DataLoader",
+        Side(lambda: fit(Plain), steps),
+        target,
+        seconds,
+    )
 
 
 def training(_: Path | None) -> Iterator[Case]:
@@ -75,4 +98,6 @@ def training(_: Path | None) -> Iterator[Case]:
     tensors = data.TensorDataset(torch.randn(200_000, 64), torch.randint(10, (200_000,)))
     yield fit_case("small MLP on tensors, batches of 1,024", mlp, tensors, 1024, 2, 6)
     yield fit_case("small MLP on an ordinary dataset, batches of 32", mlp, Ordinary(8000), 32, None, 6)
-    yield fit_case("ResNet-18 on an ordinary dataset, batches of 32", resnet18, Ordinary(640, (3, 32, 32)), 32, 0.98, 45)
+    yield fit_case(
+        "ResNet-18 on an ordinary dataset, batches of 32", resnet18, Ordinary(640, (3, 32, 32)), 32, 0.98, 45
+    )

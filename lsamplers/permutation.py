@@ -6,24 +6,30 @@ Everything here is integer arithmetic, so results are the same on every platform
 from collections.abc import Callable
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Bits = NDArray[np.uint64]
+Words = NDArray[np.unsignedinteger[Any]]
+Word = type[np.unsignedinteger[Any]]
+RoundFunction = Callable[[int, Words, Words], Words]
 
 # A Feistel network mixes a small grid badly, so up to here items are sorted by hash instead.
 _SORTED_UP_TO = 32
-# (largest size, rounds). Two more rounds divide the bias between neighbours by the grid's side.
-_ROUNDS = ((2**8, 12), (2**14, 8), (2**62, 6))
-# Up to here the round functions fit into tables of 3 MB, and a look-up beats a hash.
-_TABULATED_UP_TO = 2**32
+_SORTED_AT_ONCE = 2**15  # so that the work stays in the cache
+# (largest size, rounds, word). Two more rounds divide the bias between neighbours by the grid's side.
+_TIERS = ((2**12, 10, np.uint32), (2**30, 6, np.uint32), (2**62, 6, np.uint64))
+_LIMITS = np.array([_SORTED_UP_TO, *(largest for largest, _, _ in _TIERS)])
+_SIGNED = np.dtype(np.int64)
 
 _U = np.uint64
-_STEP, _MIX_1, _MIX_2 = _U(0x9E3779B97F4A7C15), _U(0xBF58476D1CE4E5B9), _U(0x94D049BB133111EB)
-_27, _30, _31, _32 = _U(27), _U(30), _U(31), _U(32)
+# Constants are arrays without dimensions, which NumPy handles faster than its scalars.
+_STEP, _MIX_1, _MIX_2 = (np.array(n, _U) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_27, _30, _31, _32 = (np.array(n, _U) for n in (27, 30, 31, 32))
+_ROUND_CONSTANTS = {4: [np.array(n, np.uint32) for n in (16, 0x9E3779B1, 0x85EBCA6B)], 8: [_32, _MIX_1, _MIX_2]}
 
 
 def derive_key(*parts: int | str) -> int:
@@ -33,7 +39,8 @@ def derive_key(*parts: int | str) -> int:
 
 def random_bits(key: int | Bits, counters: Indices | Bits) -> Bits:
     """64 random bits for each counter: the SplitMix64 stream that starts at `key`."""
-    bits: Bits = counters.view(_U) * _STEP + (_U(key) if isinstance(key, int) else key)
+    bits: Bits = counters.view(_U) * _STEP
+    bits += _U(key) if isinstance(key, int) else key
     bits ^= bits >> _30
     bits *= _MIX_1
     bits ^= bits >> _27
@@ -54,27 +61,29 @@ def random_below(key: int, counters: Indices, bound: int) -> Indices:
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:
-    """The items at `positions` in the shuffle of range(size) that `key` names. Sizes go up to 2**62."""
+    """The items at flat `positions` in the shuffle of range(size), up to 2**62, that a key from `derive_key` names."""
     if size <= _SORTED_UP_TO:
         return shuffle_runs(np.array([size]), np.array([key], _U))[positions]
     network = _network(size, key)
     items = network(positions.view(_U))
-    outside = np.flatnonzero(items >= _U(size))
+    outside = (items.view(_SIGNED) >= size).nonzero()[0]
     while outside.size:
         items[outside] = again = network(items[outside])
-        outside = outside[again >= _U(size)]
+        outside = outside[again.view(_SIGNED) >= size]
     return items.view(np.int64)
 
 
 def permute_each(positions: Indices, sizes: Indices, keys: Bits) -> Indices:
     """`permute` with a size and a key for every position. All three arrays are flat."""
     items = np.empty_like(positions)
-    tiers = np.searchsorted([_SORTED_UP_TO, *(largest for largest, _ in _ROUNDS)], sizes)
-    present = np.flatnonzero(np.bincount(tiers))
-    for tier in present:
-        chosen = slice(None) if len(present) == 1 else np.flatnonzero(tiers == tier)
+    lowest, highest = np.searchsorted(_LIMITS, [sizes.min(), sizes.max()])
+    for tier in range(lowest, highest + 1):
+        chosen: Any = slice(None)
+        if lowest < highest:
+            chosen = np.flatnonzero((sizes <= _LIMITS[tier]) & (sizes > (_LIMITS[tier - 1] if tier else 0)))
         if tier:
-            items[chosen] = _walk(positions[chosen].view(_U), sizes[chosen], keys[chosen], _ROUNDS[tier - 1][1])
+            _, rounds, word = _TIERS[tier - 1]
+            items[chosen] = _walk(positions[chosen].astype(word), sizes[chosen], keys[chosen], rounds)
         else:
             items[chosen] = _look_up_sorted(positions[chosen], sizes[chosen], keys[chosen])
     return items
@@ -82,16 +91,20 @@ def permute_each(positions: Indices, sizes: Indices, keys: Bits) -> Indices:
 
 def shuffle_runs(sizes: Indices, keys: Bits) -> Indices:
     """A whole shuffle of range(size) for each size and key, end to end."""
-    members = ranges(sizes).view(_U)
-    runs = np.repeat(np.arange(len(sizes), dtype=_U), sizes)
     # One sort of (run, hash, member). The hash has a fixed width, so that other runs cannot change this one's order.
-    member_bits = _U(int(sizes.max(initial=0)).bit_length())
-    if int(member_bits) + len(sizes).bit_length() > 32:
+    member_bits, total = int(sizes.max()).bit_length(), int(sizes.sum())
+    if len(sizes) > 1 and (total > _SORTED_AT_ONCE or member_bits + len(sizes).bit_length() > 32):
         half = len(sizes) // 2
         return np.concatenate([shuffle_runs(sizes[:half], keys[:half]), shuffle_runs(sizes[half:], keys[half:])])
-    packed: Bits = ((runs << _32 | random_bits(np.repeat(keys, sizes), members) >> _32) << member_bits) | members
+    # The counters run on from one run to the next, so each run's key and number make up for its start.
+    counters, starts = np.arange(total, dtype=_U), (sizes.cumsum() - sizes).view(_U)
+    packed = random_bits((keys - starts * _STEP).repeat(sizes), counters)
+    packed >>= _32
+    packed <<= _U(member_bits)
+    packed += counters
+    packed += ((np.arange(len(sizes), dtype=_U) << _U(32 + member_bits)) - starts).repeat(sizes)
     packed.sort()
-    packed &= (_U(1) << member_bits) - _U(1)
+    packed &= _U(2**member_bits - 1)
     return packed.view(np.int64)
 
 
@@ -114,25 +127,45 @@ def _look_up_sorted(positions: Indices, sizes: Indices, keys: Bits) -> Indices:
     return shuffle_runs(sizes, keys[first])[at]
 
 
-def _grid(sizes: Indices) -> tuple[Bits, Bits]:
-    """The bits of a column number, and the rows, of a near-square grid with less than one row to spare."""
-    last = (sizes - 1).view(_U)
-    bits = np.searchsorted(2 * 4 ** np.arange(31, dtype=np.int64), sizes).view(_U)
-    return bits, (last >> bits) + _U(1)
+class _Grid(NamedTuple):
+    """A near-square grid for each size, with less than one row to spare."""
+
+    bits: Words  # of a column number
+    columns: Words
+    rows: Words
+
+    @classmethod
+    def of(cls, sizes: Indices, word: Word) -> "_Grid":
+        bits = np.frexp((sizes - 1).astype(np.float32))[1] >> 1
+        return cls(bits.astype(word), word(1) << bits.astype(word), (((sizes - 1) >> bits) + 1).astype(word))
 
 
-def _round_offsets(key: int | Bits, number: int, values: Bits, bound: Any) -> Bits:
-    offsets = random_bits(key, values + _U(number << 32))
-    offsets >>= _32
-    offsets *= bound
-    offsets >>= _32
+def _round_keys(keys: Bits, word: Word) -> tuple[Words, Words]:
+    """The first round's key, and what each further round adds."""
+    return keys.astype(word), (keys >> _32).astype(word) | word(1)
+
+
+def _round_offsets(keys: Words, values: Words, bounds: Words) -> Words:
+    """The round function: a hash of each value, scaled to its bound."""
+    half, first, second = _ROUND_CONSTANTS[values.itemsize]
+    offsets = values + keys
+    offsets *= first
+    offsets ^= offsets >> half
+    offsets *= second
+    offsets >>= half
+    offsets *= bounds
+    offsets >>= half
     return offsets
 
 
-def _feistel(cells: Bits, bits: Any, rows: Any, rounds: int, offsets: Callable[[int, Bits, Any], Bits]) -> Bits:
-    columns = _U(1) << bits
-    row: Bits = cells >> bits
-    column = cells & (columns - _U(1))
+def _hashing(keys: Words, steps: Words) -> RoundFunction:
+    return lambda number, values, bounds: _round_offsets(keys + steps * keys.dtype.type(number), values, bounds)
+
+
+def _feistel(cells: Words, grid: _Grid, rounds: int, offsets: RoundFunction) -> Words:
+    bits, columns, rows = grid
+    row: Words = cells >> bits
+    column = cells - (row << bits)
     for number in range(0, rounds, 2):
         column ^= offsets(number, row, columns)
         row += offsets(number + 1, column, rows)
@@ -142,20 +175,24 @@ def _feistel(cells: Bits, bits: Any, rows: Any, rounds: int, offsets: Callable[[
     return row
 
 
-def _walk(cells: Bits, sizes: Indices, keys: Bits, rounds: int) -> Indices:
-    items = _feistel(cells, *_grid(sizes), rounds, lambda *at: _round_offsets(keys, *at)).view(np.int64)
-    outside = np.flatnonzero(items >= sizes)
-    if outside.size:
-        items[outside] = _walk(items[outside].view(_U), sizes[outside], keys[outside], rounds)
+def _walk(cells: Words, sizes: Indices, keys: Bits, rounds: int) -> Words:
+    """Cells of the grid that lie past the size are sent through the network again."""
+    word = cells.dtype.type
+    items = _feistel(cells, _Grid.of(sizes, word), rounds, _hashing(*_round_keys(keys, word)))
+    if (again := (items >= sizes.astype(word)).nonzero()[0]).size:
+        items[again] = _walk(items[again], sizes[again], keys[again], rounds)
     return items
 
 
 @lru_cache(maxsize=8)
 def _network(size: int, key: int) -> Callable[[Bits], Bits]:
-    (bits,), (rows,) = _grid(np.array([size], np.int64))
-    rounds = next(rounds for largest, rounds in _ROUNDS if size <= largest)
-    if size > _TABULATED_UP_TO:
-        return lambda cells: _feistel(cells, bits, rows, rounds, lambda *at: _round_offsets(key, *at))
-    sides = (rows, _U(1) << bits)
-    tables = [_round_offsets(key, n, np.arange(sides[n % 2], dtype=_U), sides[1 - n % 2]) for n in range(rounds)]
-    return lambda cells: _feistel(cells, bits, rows, rounds, lambda n, values, _: tables[n].take(values.view(np.int64)))
+    _, rounds, word = next(tier for tier in _TIERS if size <= tier[0])
+    grid = _Grid(*(each.reshape(()) for each in _Grid.of(np.array([size], np.int64), _U)))
+    keys, steps = _round_keys(np.array([key], _U), word)
+    if word is _U:
+        return lambda cells: _feistel(cells, grid, rounds, _hashing(keys, steps))
+    # The round functions fit into tables of 2 MB, and a look-up beats a hash.
+    bounds = np.array([[grid.columns], [grid.rows]] * (rounds // 2), word)
+    by_round = keys + steps * np.arange(rounds, dtype=word)[:, None]
+    tables = list(_round_offsets(by_round, np.arange(bounds.max(), dtype=word), bounds).astype(_U))
+    return lambda cells: _feistel(cells, grid, rounds, lambda number, at, _: tables[number][at.view(_SIGNED)])

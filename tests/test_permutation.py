@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chi2_contingency, chisquare
 
 from lsamplers import RandomSampler
-from lsamplers.permutation import derive_key, permute, permute_each, random_below
+from lsamplers.permutation import derive_key, permute, permute_each, random_below, random_bits
 
 
 def is_bijection(size):
@@ -22,7 +22,7 @@ def test_bijection_around_powers_of_two():
     assert [size for k in range(23) for size in (2**k - 1, 2**k, 2**k + 1) if not is_bijection(size)] == []
 
 
-@pytest.mark.parametrize("size", [2**32, 2**32 + 1, 10**12, 2**62 - 1, 2**62])
+@pytest.mark.parametrize("size", [2**30, 2**30 + 1, 10**12, 2**62 - 1, 2**62])
 def test_huge_sizes_give_distinct_items_from_the_whole_range(size):
     items = permute(np.concatenate([np.arange(5000), size - 1 - np.arange(5000)]), size, 1)
     assert len(set(items.tolist())) == 10_000
@@ -30,7 +30,7 @@ def test_huge_sizes_give_distinct_items_from_the_whole_range(size):
 
 
 def test_one_key_per_position_gives_the_same_items():
-    sizes = np.repeat([1, 2, 32, 33, 256, 257, 2**14, 2**14 + 1, 10**6, 10**12], 20)
+    sizes = np.repeat([1, 2, 32, 33, 2**12, 2**12 + 1, 2**30, 2**30 + 1, 10**12], 20)
     positions, keys = np.arange(len(sizes)) * 7919 % sizes, (sizes % 1000).astype(np.uint64)
     expected = [permute(positions[n : n + 1], int(sizes[n]), int(keys[n]))[0] for n in range(len(sizes))]
     assert permute_each(positions, sizes, keys).tolist() == expected
@@ -43,10 +43,10 @@ def test_all_orders_of_a_few_items_are_equally_likely(size):
     assert chisquare(list(counts.values())).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("size", [33, 40, 257])
+@pytest.mark.parametrize("size", [33, 40, 129])
 def test_first_two_items_of_the_smallest_networks_are_uniform(size):
     trials = 30 * size * size
-    keys = np.arange(trials, dtype=np.uint64) * np.uint64(2654435761)
+    keys = random_bits(size, np.arange(trials))
     first, second = (permute_each(np.full(trials, at), np.full(trials, size), keys) for at in (0, 1))
     counts = np.bincount(first * size + second, minlength=size * size)[~np.eye(size, dtype=bool).ravel()]
     assert chisquare(counts).pvalue > 1e-3

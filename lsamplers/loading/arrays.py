@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from lsamplers.permutation import Indices
-from lsamplers.samplers.columns import as_array
+from lsamplers.samplers.columns import as_indices
 from lsamplers.table import Table, take_rows
 
 Gather = Callable[[Indices], Any]
@@ -40,7 +40,7 @@ def gatherer(dataset: Any) -> Gather | None:
         columns = {name: _column_gatherer(column) for name, column in dataset.table.columns().items()}
         return lambda rows: {name: gather(rows) for name, gather in columns.items()}
     elif _reads_like(dataset, Subset) and (inner := gatherer(dataset.dataset)):
-        chosen, whole = as_array(dataset.indices).astype(np.int64), len(dataset.dataset)
+        chosen, whole = as_indices(dataset.indices), len(dataset.dataset)
         chosen[chosen < 0] += whole
         return lambda rows: inner(chosen[rows])
     return None

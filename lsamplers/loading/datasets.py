@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lsamplers.loading.arrays import ArrayDataset
-from lsamplers.samplers.columns import PARTS, Array, as_array
+from lsamplers.samplers.columns import PARTS, Array, as_array, as_indices
 from lsamplers.stored import digest
 
 
@@ -32,7 +32,7 @@ class DatasetSource:
 
 def read_column(dataset: Any, name: str) -> Array:
     if isinstance(dataset, Subset) and name not in vars(dataset):
-        return read_column(dataset.dataset, name)[_indices(dataset)]
+        return read_column(dataset.dataset, name)[as_indices(dataset.indices)]
     if isinstance(dataset, ConcatDataset) and name not in vars(dataset):
         return np.concatenate([read_column(part, name) for part in dataset.datasets])
     columns = dataset.table.columns() if isinstance(dataset, ArrayDataset) else {}
@@ -59,17 +59,13 @@ def fingerprint(dataset: Any) -> str:
     return digest(_make_up(dataset, set()))
 
 
-def _indices(subset: Subset[Any]) -> Array:
-    return as_array(subset.indices).astype(np.int64)
-
-
 def _make_up(dataset: Any, seen: set[int]) -> Any:
     if id(dataset) in seen:
         return None
     seen = seen | {id(dataset)}
     if isinstance(dataset, Subset):
         chosen = dataset.indices
-        return [chosen if isinstance(chosen, range) else _indices(dataset), _make_up(dataset.dataset, seen)]
+        return [chosen if isinstance(chosen, range) else as_indices(chosen), _make_up(dataset.dataset, seen)]
     if isinstance(dataset, ConcatDataset):
         return [dataset.cumulative_sizes, [_make_up(part, seen) for part in dataset.datasets]]
     if hasattr(dataset, "column_names") and getattr(dataset, "_indices", None) is not None:

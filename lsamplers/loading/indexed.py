@@ -178,9 +178,7 @@ class IndexedReader(Reader):
             reason = f"an epoch has {self.length()} batches"
         else:
             start = since if epoch == since.epoch else Start()
-            plan = self.batches.detached()
-            plan.sampler.move_to(epoch, 0)
-            return as_lists(plan.block(plan.advance(start.cursor, batch - start.batch), 1)[0])[0]  # type: ignore[no-any-return]
+            return as_lists(self.batches.block(self.batches.advance(start.cursor, batch - start.batch), 1, epoch)[0])[0]  # type: ignore[no-any-return]
         raise ValueError(f"Batch {batch} of epoch {epoch} cannot be computed: {reason}.")
 
     # Saving

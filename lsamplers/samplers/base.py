@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import cache
 from itertools import chain, islice
 from operator import length_hint
 from typing import Any, ClassVar, TypeVar
@@ -22,8 +23,7 @@ from lsamplers.stored import State
 S = TypeVar("S", bound="ResumableSampler")
 Items = Indices | list[Indices]
 
-# Blocks start small, so that a resume costs little, and grow to what the CPU's cache holds.
-FIRST_BLOCK, LARGEST_BLOCK = 1024, 16384
+BLOCK = 16384  # indices computed at once: enough to hide NumPy's cost per call, and few enough for the CPU's cache
 
 
 def read_size(name: str, size: int | Sized | None) -> int | None:
@@ -84,8 +84,7 @@ class ResumableSampler(Sampler[Any]):
         return derive_key(self._seed, *parts)
 
     def settings(self) -> State:
-        arguments = inspect.signature(type(self).__init__).parameters.keys() - {"size", "seed"}
-        found = {name: value for name in sorted(arguments) if (value := vars(self).get(name, ...)) is not ...}
+        found = {name: vars(self)[name] for name in _setting_names(type(self).__init__) if name in vars(self)}
         return {name: value for name, value in found.items() if value is None or type(value) in (bool, int, float, str)}
 
     def positions_per_batch(self, batch_size: int | None) -> int | None:
@@ -168,7 +167,7 @@ class ResumableSampler(Sampler[Any]):
         root = self.root
         root.begin_epoch()
         length = len(root)
-        step = max(1, LARGEST_BLOCK // root.indices_per_position())
+        step = max(1, BLOCK // root.indices_per_position())
         starts = range(0, length, step)
         blocks = [root.order(root.epoch, np.arange(at, min(at + step, length), dtype=np.int64)) for at in starts]
         parts = [part for block in blocks for part in (block if isinstance(block, list) else [block.ravel()])]
@@ -203,7 +202,7 @@ class ResumableSampler(Sampler[Any]):
             return ahead.iterator
         root.move_to(root._epoch, root.cursor)
         root.begin_epoch()
-        block, stride = self.block(root._cursor, FIRST_BLOCK if ahead is None else LARGEST_BLOCK)
+        block, stride = self.block(root._cursor, BLOCK)
         if not len(block):
             return None
         root._ahead = ReadAhead(self, as_lists(block), root._cursor, stride)
@@ -364,6 +363,11 @@ class ResumableSampler(Sampler[Any]):
                 "to a ResumableLoader, which reads it from the dataset."
             )
         return self._size
+
+
+@cache
+def _setting_names(constructor: Any) -> list[str]:
+    return sorted(inspect.signature(constructor).parameters.keys() - {"size", "seed"})
 
 
 def as_lists(block: Items) -> list[Any]:

@@ -3,9 +3,9 @@
 from collections.abc import Sized
 
 from lsamplers.errors import flag, optional_count
-from lsamplers.permutation import Indices, random_below
+from lsamplers.permutation import Indices, permute, random_below
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.passes import in_passes
+from lsamplers.samplers.passes import in_passes, pass_key
 
 
 class SequentialSampler(ResumableSampler):
@@ -46,4 +46,7 @@ class RandomSampler(ResumableSampler):
     def order(self, epoch: int, positions: Indices) -> Indices:
         if self.replacement:
             return random_below(self.key(epoch, "draws"), positions, self._known_size())
-        return in_passes(positions, self._known_size(), self.key("passes"), epoch * self.epoch_length())
+        size, key = self._known_size(), self.key("passes")
+        if self.epoch_size is None:
+            return permute(positions, size, pass_key(key, epoch))
+        return in_passes(positions, size, key, epoch * self.epoch_size)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lsamplers import ranks
 from lsamplers.errors import flag, optional_count, whole_number
-from lsamplers.samplers.base import FIRST_BLOCK, LARGEST_BLOCK, Items, ResumableSampler
+from lsamplers.samplers.base import BLOCK, Items, ResumableSampler
 from lsamplers.samplers.sharding import Sharding, Tail
 from lsamplers.stored import State
 
@@ -99,10 +99,11 @@ class BatchSampler(ResumableSampler):
         total, done = self._in_units(cursor)
         return bool((self.sharding().cut(total, done, 1)[0] >= total).all())
 
-    def block(self, cursor: int, indices: int) -> tuple[Items, int]:
+    def block(self, cursor: int, indices: int, epoch: int | None = None) -> tuple[Items, int]:
         sampler, unit = self.sampler, self._unit or 1
         total, done = self._in_units(cursor)
-        most = max(1, indices // (self._batch_size or sampler.indices_per_position()))
+        # Thousands of lists alive at once would keep the garbage collector busy.
+        most = max(1, min(2048, indices // (self._batch_size or sampler.indices_per_position())))
         positions, stride = self.sharding().cut(total, done, most)
         if not positions.size:
             return [], 0
@@ -110,16 +111,14 @@ class BatchSampler(ResumableSampler):
             positions %= total
         if unit > 1:
             positions = positions * unit + np.arange(unit)
-        items = sampler.order(sampler.epoch, positions.ravel())
-        return items if sampler.yields_batches else np.reshape(items, positions.shape), stride * unit
+        items = sampler.order(sampler.epoch if epoch is None else epoch, positions.ravel())
+        return items if sampler.yields_batches else np.asarray(items).reshape(positions.shape), stride * unit
 
     def blocks_from(self, cursor: int) -> Iterator[tuple[Items, int, int]]:
         """(batches, the cursor before them, the stride) to the epoch's end. Moves nothing."""
-        indices = FIRST_BLOCK
-        while len((found := self.block(cursor, indices))[0]):
+        while len((found := self.block(cursor, BLOCK))[0]):
             yield found[0], cursor, found[1]
             cursor += len(found[0]) * found[1]
-            indices = min(LARGEST_BLOCK, 4 * indices)
 
     def detached(self) -> "BatchSampler":
         twin = object.__new__(type(self))

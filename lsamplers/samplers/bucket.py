@@ -1,13 +1,14 @@
 """Batches of similar length."""
 
+from bisect import bisect_right
 from typing import Any, ClassVar
 
 import numpy as np
 
 from lsamplers.errors import optional_count
-from lsamplers.permutation import Indices, permute, permute_each, random_bits, ranges, shuffle_runs
+from lsamplers.permutation import Indices, permute, permute_each, random_bits, ranges, runs_of, shuffle_runs
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.columns import Array, Column, Groups, read_amounts
+from lsamplers.samplers.columns import Array, Column, Groups, numbered, read_amounts
 
 
 class BucketSampler(ResumableSampler):
@@ -40,13 +41,13 @@ class BucketSampler(ResumableSampler):
                 f"Sample {lengths.argmax()} has length {lengths.max():.12g}, more than max_tokens={self.max_tokens}. "
                 "Raise max_tokens, or shorten or leave out that sample."
             )
-        distinct, numbers = np.unique(-lengths, return_inverse=True)  # longest first
-        self._ties = Groups.of(numbers.astype(np.int64))
+        distinct, numbers = numbered(-lengths)  # longest first
+        self._ties = Groups.of(numbers)
         self._tie_at = np.arange(len(distinct), dtype=np.int32).repeat(self._ties.sizes)
         if self.batch_size:  # the one short batch takes the longest samples, where it saves most padding
             self._cuts = np.arange(len(lengths), -self.batch_size, -self.batch_size)[::-1].clip(min=0)
         else:
-            self._cuts = _cut_by_tokens(-distinct[self._tie_at], self.max_tokens or 0)
+            self._cuts = _cut_by_tokens(-distinct, self._ties.starts, len(lengths), self.max_tokens or 0)
 
     def epoch_length(self) -> int:
         return len(self._cuts) - 1
@@ -70,16 +71,17 @@ class BucketSampler(ResumableSampler):
         return [samples[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _cut_by_tokens(descending: Array, max_tokens: int) -> Indices:
+def _cut_by_tokens(distinct: Array, starts: Indices, total: int, max_tokens: int) -> Indices:
     """Where batches start. Each is sized for the longest item of the batch before it, which it may trade with."""
-    total = len(descending)
-    fit = np.minimum(max_tokens // np.maximum(descending, 1e-9), total).astype(np.int64)
-    cuts, previous, start = [np.zeros(1, np.int64)], 0, 0
+    fit = np.minimum(max_tokens // np.maximum(distinct, 1e-9), total).astype(np.int64)
+    first, _ = runs_of(fit)
+    counts, ends = fit[first].tolist(), [*starts[first[1:]].tolist(), total]
+    widths, repeats, previous, start = [0], [1], 0, 0
     while start < total:
-        count = int(fit[previous])
         # All batches up to the point where one more item fits are cut at once.
-        batches = max(1, -(-(int(np.searchsorted(fit, count, side="right")) - start) // count))
-        cuts.append(start + count * np.arange(1, batches + 1))
-        start += count * batches
-        previous = start - count
-    return np.concatenate(cuts).clip(max=total)
+        run = bisect_right(ends, previous)
+        widths.append(counts[run])
+        repeats.append(max(1, -(-(ends[run] - start) // counts[run])))
+        start += counts[run] * repeats[-1]
+        previous = start - counts[run]
+    return np.repeat(widths, repeats).cumsum().clip(max=total)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lsamplers.permutation import Indices, derive_key, random_bits, ranges, shuffle_runs
+from lsamplers.permutation import Indices, derive_key, random_bits, shuffle_runs
 from lsamplers.samplers.passes import in_hands
 
 Deal = tuple[Indices, Indices]  # classes and their turns, each (batches, classes per batch)
@@ -55,22 +55,25 @@ def deal_by_halving(turns: Indices, batches: int, per_batch: int, key: int) -> D
     spans, entries = np.array([batches]), np.array([len(turns)])
     while len(spans) < batches:
         level_key = derive_key(key, len(spans))
-        starts = (entries.cumsum() - entries).repeat(entries)
+        opening = entries.cumsum() - entries
+        starts = opening.repeat(entries)
         shuffled = starts + shuffle_runs(entries, random_bits(level_key, np.arange(len(spans))))
         first, counts = first[shuffled], counts[shuffled]
         halves = np.stack([spans // 2, spans - spans // 2], axis=1)
         total = counts.cumsum() - ((spans.cumsum() - spans) * per_batch).repeat(entries)
         reached = total * halves[:, 0].repeat(entries) // spans.repeat(entries)
-        early = np.diff(reached, prepend=0)
-        early[starts == np.arange(len(starts))] = reached[starts == np.arange(len(starts))]
+        early = reached.copy()
+        early[1:] -= reached[:-1]
+        early[opening] = reached[opening]
         # Each span's early entries, then its late ones.
-        to_early = 2 * starts + ranges(entries)
+        to_early = starts + np.arange(len(starts))
         to_late = to_early + entries.repeat(entries)
         split = np.empty((2, 2 * len(counts)), np.int64)
         split[0, to_early], split[0, to_late] = first, first + early
         split[1, to_early], split[1, to_late] = early, counts - early
         kept = np.flatnonzero(split[1])
         first, counts = split[0, kept], split[1, kept]
-        entries = np.diff(np.searchsorted(kept, entries.repeat(2).cumsum()), prepend=0)[halves.ravel() > 0]
-        spans = halves[halves > 0]
+        ends = np.searchsorted(kept, entries.repeat(2).cumsum())
+        ends[1:] -= ends[:-1].copy()
+        entries, spans = ends[halves.ravel() > 0], halves[halves > 0]
     return (first >> 32).reshape(-1, per_batch), (first & (2**32 - 1)).reshape(-1, per_batch)

@@ -57,6 +57,10 @@ def as_array(values: Any) -> Array:
     return np.asarray(values)
 
 
+def as_indices(values: Any) -> Indices:
+    return np.fromiter(values, np.int64, len(values)) if isinstance(values, list) else as_array(values).astype(np.int64)
+
+
 def flat_array(name: str, values: Any) -> Array:
     try:
         array = as_array(values)
@@ -65,6 +69,23 @@ def flat_array(name: str, values: Any) -> Array:
     if array.ndim != 1 or not array.size:
         raise ValueError(f"{name} must be one-dimensional and not empty, but has shape {array.shape}.")
     return array
+
+
+def numbered(values: Array) -> tuple[Array, Indices]:
+    """The distinct values in order, and the number of each value among them."""
+    if (
+        values.dtype.kind in "if"
+        and (low := values.min().item()) > -(2**52)
+        and values.max().item() < min(2**52, low + len(values))
+    ):
+        # Whole numbers in a narrow range are counted, which is several times faster than sorting them.
+        whole = values.astype(np.int64)
+        if values.dtype.kind == "i" or np.array_equal(whole, values):
+            whole -= int(low)
+            present = np.bincount(whole) > 0
+            return np.flatnonzero(present) + int(low), (present.cumsum() - 1)[whole]
+    distinct, numbers = np.unique(values, return_inverse=True)
+    return distinct, numbers.astype(np.int64, copy=False)
 
 
 def read_labels(name: str, values: Any) -> Indices:
@@ -76,7 +97,7 @@ def read_labels(name: str, values: Any) -> Indices:
     try:
         if (missing := np.flatnonzero(labels != labels)).size:
             raise ValueError(f"{name}[{missing[0]}] is NaN. Give every sample a label, or leave those samples out.")
-        return np.unique(labels, return_inverse=True)[1].astype(np.int64)
+        return numbered(labels)[1]
     except TypeError as error:
         raise ValueError(f"{name} must be all numbers or all strings, with none missing: {error}.") from error
 

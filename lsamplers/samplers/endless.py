@@ -6,7 +6,7 @@ import numpy as np
 
 from lsamplers.errors import flag, whole_number
 from lsamplers.permutation import Indices
-from lsamplers.samplers.base import LARGEST_BLOCK, ResumableSampler
+from lsamplers.samplers.base import BLOCK, ResumableSampler
 from lsamplers.samplers.passes import in_passes
 
 
@@ -42,7 +42,7 @@ class EndlessBatchSampler(ResumableSampler):
         order, cursor = (self._seed, self._epoch, self._size), self.cursor
         computed_for, start, indices = self._computed
         if count and (computed_for != order or not start <= cursor <= start + len(indices) - count):
-            stop = min(len(self), cursor + max(count, LARGEST_BLOCK))
+            stop = min(len(self), cursor + max(count, BLOCK))
             start, indices = cursor, self.order(self._epoch, np.arange(cursor, stop, dtype=np.int64))
             self._computed = order, start, indices
         self.move_to(self._epoch, cursor + count)

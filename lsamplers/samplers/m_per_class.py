@@ -74,7 +74,10 @@ class MPerClassSampler(ResumableSampler):
         return self.batch_size
 
     def order(self, epoch: int, positions: Indices) -> Indices:
-        groups, member = np.divmod(positions, self.m)
+        groups = positions // self.m
+        member = positions - groups * self.m
+        first_of_group, group_of = runs_of(groups)
+        groups = groups[first_of_group]
         batches = groups // self._per_batch
         first, row = runs_of(batches)
         per_epoch = len(self) // (self._per_batch * self.m)
@@ -82,10 +85,10 @@ class MPerClassSampler(ResumableSampler):
         key, skipped = (self.key(epoch), 0) if per_epoch >= self._coverage else (self.key("run"), epoch * per_epoch)
         classes, turns, deals = self._deal(batches[first] + skipped, key)
         cell = groups + (row - batches) * self._per_batch
-        classes, slots = classes.ravel()[cell], turns.ravel()[cell] * self.m + member
+        classes, slots = classes.ravel()[cell], (turns.ravel()[cell] * self.m)[group_of] + member
         keys = random_bits(random_bits(key ^ 1, deals)[row], classes)
-        within = in_hands(slots, self._classes.sizes[classes], keys, self.m)
-        within += self._classes.starts[classes]
+        within = in_hands(slots, self._classes.sizes[classes][group_of], keys[group_of], self.m)
+        within += self._classes.starts[classes][group_of]
         return self._classes.members[within]
 
     def order_check(self) -> Any:

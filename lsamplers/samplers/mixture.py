@@ -63,6 +63,8 @@ class MixtureSampler(ResumableSampler):
 
     def order(self, epoch: int, positions: Indices) -> Indices:
         first, row = runs_of(positions // _BLOCK)
+        if len(first) > 2:  # a few blocks at a time: for one rank of many, each batch lies in another
+            return np.concatenate([self.order(epoch, part) for part in np.split(positions, first[2::2])])
         blocks = positions[first] // _BLOCK
         sources, slots, lengths = self._lay_out(epoch, blocks)
         at = (lengths.cumsum() - lengths)[row] + positions % _BLOCK

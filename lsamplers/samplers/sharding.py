@@ -1,7 +1,7 @@
 """Cutting one global order into steps, and each step among the ranks."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ class Tail(Enum):
     DROP = auto()  # drop them all
 
 
-@dataclass(frozen=True)
-class Sharding:
+class Sharding(NamedTuple):
     """A step depends only on how many units are left, so any cursor can be continued with any ranks and batch size."""
 
     per_rank: int
@@ -48,8 +47,10 @@ class Sharding:
         if not self.steps(total, cursor):
             return np.empty((0, 0), np.int64), 0
         if whole := min(most, self._whole_steps(left)):
-            starts = cursor + self.rank * self.per_rank + step * np.arange(whole, dtype=np.int64)
-            return starts[:, None] + np.arange(self.per_rank), step
+            start = cursor + self.rank * self.per_rank
+            if ranks == 1 or whole == 1:
+                return np.arange(start, start + whole * self.per_rank, dtype=np.int64).reshape(whole, -1), step
+            return (start + step * np.arange(whole, dtype=np.int64))[:, None] + np.arange(self.per_rank), step
         used = left if left < step else (left + 1) // 2
         shared = max(used, ranks)
         if self.tail in (Tail.PAD, Tail.TRIM):

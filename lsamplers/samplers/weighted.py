@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from lsamplers.errors import flag, optional_count
 from lsamplers.permutation import Bits, Indices, random_bits
-from lsamplers.samplers.base import LARGEST_BLOCK, ResumableSampler
+from lsamplers.samplers.base import BLOCK, ResumableSampler
 from lsamplers.samplers.columns import Column, read_labels, read_weights
 
 Floats = NDArray[np.float64]
@@ -89,8 +89,8 @@ def _race(weights: Floats, key: int) -> Indices:
     """Samples by exponential waiting time over weight, which is the order of draws without replacement."""
     index_mask = 2 ** len(weights).bit_length() - 1
     largest, parts = weights.max(), []
-    for start in range(0, len(weights), LARGEST_BLOCK):
-        samples = start + np.flatnonzero(weights[start : start + LARGEST_BLOCK])
+    for start in range(0, len(weights), BLOCK):
+        samples = start + np.flatnonzero(weights[start : start + BLOCK])
         with np.errstate(over="ignore", divide="ignore"):
             times = _exponential(random_bits(key, samples)) / (weights[samples] / largest)
         # Positive floats sort like their bits, whose lowest make room for the index.

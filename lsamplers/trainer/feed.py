@@ -84,15 +84,14 @@ class Feed:
             pads = batches is not None and batches.pad and not batches.drop_last and all(lengths)
             self._steps = (max if pads else min)(length or 0 for length in lengths)
 
-    def skip(self) -> bool:
-        """Carry out what `loader.skip` asked for. Returns whether there was anything."""
+    def skip(self) -> None:
+        """Carry out what `loader.skip` asked for."""
         reader, asked = self.loader.reader, self.loader.skipping
         if asked:
             length = reader.length()
             batches = asked if length is None else min(asked, length - reader.batches_done())
             reader.skip(batches)
             self.done, self.loader.skipping = self.done + batches, 0
-        return bool(asked)
 
     def mark(self) -> FeedMark:
         reader = self.loader.reader.detached()

@@ -267,12 +267,15 @@ class Run:
         self.signals.poll_if_alone()
         if not self.tracker.moving:
             self.signals.act()
-        if any([feed.skip() for feed in self.feeds]) and not self._jump():  # noqa: C419 (every feed must skip)
+        if any(feed.loader.skipping for feed in self.feeds) and not self._skip():
             return False
         self.tracker.begin_moving()
         return True
 
-    def _jump(self) -> bool:
+    def _skip(self) -> bool:
+        self.tracker.take_changes(for_good=False)
+        for feed in self.feeds:
+            feed.skip()
         trainer, index = self.trainer, self.feeds.batch_index()
         length = trainer.num_training_batches
         if index is not None:

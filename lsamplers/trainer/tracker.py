@@ -70,7 +70,8 @@ class Tracker:
     def begin_moving(self, hook: str | None = None) -> None:
         """What follows will be repeated by a resume: a step, or Lightning's round of `hook`."""
         if not self.moving:
-            self.take_changes(for_good=False)
+            if hook is not None:
+                self.take_changes(for_good=False)
             self.buffers.keep()
             self._clock = internals.seconds_since_validation(self.trainer)
             self.moving = True
