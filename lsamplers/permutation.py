@@ -29,7 +29,10 @@ _U = np.uint64
 # Constants are arrays without dimensions, which NumPy handles faster than its scalars.
 _STEP, _MIX_1, _MIX_2 = (np.array(n, _U) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _27, _30, _31, _32 = (np.array(n, _U) for n in (27, 30, 31, 32))
-_ROUND_CONSTANTS = {4: [np.array(n, np.uint32) for n in (16, 0x9E3779B1, 0x85EBCA6B)], 8: [_32, _MIX_1, _MIX_2]}
+_ROUND_CONSTANTS: dict[int, list[Any]] = {
+    4: [np.array(n, np.uint32) for n in (16, 0x9E3779B1, 0x85EBCA6B)],
+    8: [_32, _MIX_1, _MIX_2],
+}
 
 
 def derive_key(*parts: int | str) -> int:
@@ -98,14 +101,15 @@ def shuffle_runs(sizes: Indices, keys: Bits) -> Indices:
         return np.concatenate([shuffle_runs(sizes[:half], keys[:half]), shuffle_runs(sizes[half:], keys[half:])])
     # The counters run on from one run to the next, so each run's key and number make up for its start.
     counters, starts = np.arange(total, dtype=_U), (sizes.cumsum() - sizes).view(_U)
-    packed = random_bits((keys - starts * _STEP).repeat(sizes), counters)
+    packed: Bits = random_bits((keys - starts * _STEP).repeat(sizes), counters)
     packed >>= _32
     packed <<= _U(member_bits)
     packed += counters
     packed += ((np.arange(len(sizes), dtype=_U) << _U(32 + member_bits)) - starts).repeat(sizes)
     packed.sort()
     packed &= _U(2**member_bits - 1)
-    return packed.view(np.int64)
+    members: Indices = packed.view(np.int64)
+    return members
 
 
 def ranges(sizes: Indices) -> Indices:
@@ -192,7 +196,8 @@ def _network(size: int, key: int) -> Callable[[Bits], Bits]:
     if word is _U:
         return lambda cells: _feistel(cells, grid, rounds, _hashing(keys, steps))
     # The round functions fit into tables of 2 MB, and a look-up beats a hash.
-    bounds = np.array([[grid.columns], [grid.rows]] * (rounds // 2), word)
-    by_round = keys + steps * np.arange(rounds, dtype=word)[:, None]
+    bounds: Words = np.array([[grid.columns], [grid.rows]] * (rounds // 2), word)
+    numbers: Words = np.arange(rounds, dtype=word)
+    by_round = keys + steps * numbers[:, None]
     tables = list(_round_offsets(by_round, np.arange(bounds.max(), dtype=word), bounds).astype(_U))
     return lambda cells: _feistel(cells, grid, rounds, lambda number, at, _: tables[number][at.view(_SIGNED)])

@@ -6,8 +6,16 @@ import torch
 from hypothesis import strategies as st
 
 JUNK = st.one_of(
-    st.none(), st.booleans(), st.integers(-3, 50), st.just(2**70), st.floats(), st.text(max_size=3), st.just([]), st.just({}), st.just([1, "a"]),
-)  # fmt: skip
+    st.none(),
+    st.booleans(),
+    st.integers(-3, 50),
+    st.just(2**70),
+    st.floats(),
+    st.text(max_size=3),
+    st.just([]),
+    st.just({}),
+    st.just([1, "a"]),
+)
 
 
 def _paths(value, path=()):

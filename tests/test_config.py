@@ -19,7 +19,10 @@ from tests.trainer.lab import Crash, Noisy, Saver, assert_resumes, train
 from tests.trainer.test_mixin import Items
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
-CLEAN = "sampler:\n  type: m_per_class\n  labels: targets\n  m: 2\n  epoch_size: 1000\nbatch_size: 4\ndrop_last: true\nseed: 2\n"
+CLEAN = (
+    "sampler:\n  type: m_per_class\n  labels: targets\n"
+    "  m: 2\n  epoch_size: 1000\nbatch_size: 4\ndrop_last: true\nseed: 2\n"
+)
 
 
 def module(source, *overrides):
