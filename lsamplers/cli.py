@@ -13,7 +13,7 @@ _COLUMNS = ("labels", "lengths", "weights")
 
 def _count(text: str) -> int:
     number = float(text) if "e" in text.lower() else int(text)
-    if number != int(number):
+    if number % 1:
         raise ValueError(text)
     return int(number)
 
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.overrides += rest
     try:
         print(_run(options))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, EOFError) as error:
         print(f"lsamplers: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     return 0

@@ -35,6 +35,9 @@ def read(source: Source, overrides: Sequence[str]) -> dict[Any, Any]:
     except (OSError, ValueError, RecursionError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
         key = getattr(error, "full_key", None)
         reason = f"{key}: {str(error).splitlines()[0]}" if key else " ".join(str(error).split())
+        if isinstance(error, yaml.scanner.ScannerError):
+            reason += ". Look there for a tab, a no-break space or a stray character."
+        reason = re.sub(r'in "<(byte string|file)>", ', "at ", reason)
         raise ConfigError(f"{name_of(source)}: {reason or 'It must be a mapping of keys to values.'}") from error
     assert isinstance(values, dict)
     return values

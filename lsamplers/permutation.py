@@ -114,7 +114,8 @@ def shuffle_runs(sizes: Indices, keys: Bits) -> Indices:
 
 def ranges(sizes: Indices) -> Indices:
     """range(size) for each size, end to end."""
-    return np.arange(sizes.sum(), dtype=np.int64) - np.repeat(sizes.cumsum() - sizes, sizes)
+    starts: Indices = np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.arange(len(starts), dtype=np.int64) - starts
 
 
 def runs_of(values: NDArray[Any]) -> tuple[Indices, Indices]:

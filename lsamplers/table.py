@@ -8,6 +8,9 @@ import torch
 
 from lsamplers.permutation import Indices
 
+# torch cannot index these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 class Table:
     """The columns of `data` named in `keys`, renamed in that order. Arrays and tensors are not copied."""
@@ -37,6 +40,8 @@ class Table:
 def take_rows(column: Any, rows: Indices) -> Any:
     """The given rows of a tensor, array or sequence, as the same kind of thing."""
     if isinstance(column, torch.Tensor):
+        if column.dtype in _SIGNED:
+            return take_rows(column.view(_SIGNED[column.dtype]), rows).view(column.dtype)
         return column.index_select(0, torch.from_numpy(rows).to(column.device))
     if isinstance(column, list | tuple):
         return [column[row] for row in rows.tolist()]

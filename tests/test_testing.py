@@ -1,7 +1,9 @@
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from torch.utils.data import default_collate
 
 from lsamplers.testing import assert_exact_resume
 from tests.trainer.lab import Data, L, Net, Noisy, shuffled
@@ -16,6 +18,18 @@ class PrivateNoise(Noisy):
     def __getitem__(self, index):
         sample = super().__getitem__(index)
         return {**sample, "x": sample["x"] + self.generator.random()}
+
+
+def as_object(samples):
+    return SimpleNamespace(**default_collate(samples))
+
+
+class TakesObjects(Net):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(vars(batch), batch_idx)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch
 
 
 class Forgetful(Net):
@@ -41,8 +55,9 @@ def test_an_exact_setup_passes_and_leaves_nothing_behind(tmp_path):
             r"after 4 batches.*batch contents, at training in epoch 0, batch 4.*private generator",
         ),
         (Net, partial(Data, lambda _: shuffled(PrivateNoise(None))), r"even before any interruption.*batch contents"),
+        (TakesObjects, partial(Data, lambda _: shuffled(PrivateNoise(0), collate_fn=as_object)), "batch contents"),
         (Forgetful, Data, r"weights, at training in epoch 0, batch 4 \(global step 5.*plain attribute"),
-        (partial(type("Warm", (Net,), {"temperature": 1})), Plain, "lacks ResumableMixin"),
+        (type("Warm", (Net,), {"temperature": 1}), Plain, "lacks ResumableMixin"),
     ],
 )
 def test_the_first_difference_is_reported_with_its_likely_cause(model, data, message):

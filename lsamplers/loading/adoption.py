@@ -1,5 +1,6 @@
 """Turning a plain DataLoader into a ResumableLoader that draws from the same samples in the same manner."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.utils import data
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.basic import RandomSampler
+from lsamplers.samplers.wrapped import length_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ def loader_arguments(loader: Any) -> dict[str, Any]:
     for method in ("__iter__", "_get_iterator", "_index_sampler"):
         if getattr(type(loader), method) is not getattr(data.DataLoader, method):
             raise ValueError(f"{type(loader).__name__} has its own {method}, which would be lost.")
+    if type(loader).__len__ is not data.DataLoader.__len__ and length_of(loader) != _plain_length(loader):
+        raise ValueError(f"{type(loader).__name__} has its own __len__, which would be lost.")
     arguments = {name: getattr(loader, name) for name in (*FETCH_OPTIONS, "dataset", "generator")}
     arguments["in_order"] = getattr(loader, "in_order", True)
     batches = loader.batch_sampler
@@ -38,6 +41,12 @@ def loader_arguments(loader: Any) -> dict[str, Any]:
     if type(batches) is not data.BatchSampler:
         return {**arguments, "batch_sampler": batches}
     return {**arguments, "sampler": batches.sampler, "batch_size": batches.batch_size, "drop_last": batches.drop_last}
+
+
+def _plain_length(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return data.DataLoader.__len__(loader)
+    return None
 
 
 def given_sampler(arguments: dict[str, Any]) -> Any:
@@ -53,13 +62,14 @@ def splits_itself(sampler: Any, around: Surroundings) -> bool:
 
 def adopt(loader: Any, around: Surroundings, **options: Any) -> ResumableLoader:
     arguments = loader_arguments(loader)
-    sampler, dataset = given_sampler(arguments), arguments["dataset"]
+    sampler = given_sampler(arguments)
     if around.overfitting:
         arguments = unshuffled(arguments)
     elif around.injects_sampler and type(sampler) is data.SequentialSampler:
         # The sampler that Lightning injects for training shuffles, whatever the loader said.
-        arguments["sampler"] = RandomSampler(None if sampler.data_source is dataset else len(sampler))
+        arguments["sampler"] = data.RandomSampler(sampler.data_source)
     adopted = ResumableLoader(**arguments, **options)
+    adopted.adopted_from = None if type(loader) is data.DataLoader else loader
     adopted.own_data |= splits_itself(sampler, around)
     return adopted
 

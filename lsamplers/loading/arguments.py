@@ -8,7 +8,7 @@ from torch.utils import data
 from lsamplers.errors import flag, optional_count
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.loading.streams import StreamReader
-from lsamplers.loading.translation import splits_by_rank, translate, watch_for
+from lsamplers.loading.translation import counted_by, splits_by_rank, translate, watch_for
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.basic import RandomSampler, SequentialSampler
 from lsamplers.samplers.batch import BatchSampler
@@ -93,7 +93,7 @@ def indexed_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bo
     sampler = translate(given, dataset, batched)
     batches = BatchSampler(sampler, _batch_size(arguments, sampler), arguments.drop_last, pad=pad)
     reader = IndexedReader(dataset, options, replay_rng, batches, arguments.collated)
-    reader.watch = watch_for(given, sampler)
+    reader.watch, reader.counted = watch_for(given, sampler), counted_by(given, dataset)
     if type(given) is data.DistributedSampler:
         batches.place(given.rank, given.num_replicas)
         batches.place_is_explicit = True

@@ -62,6 +62,6 @@ def _column_gatherer(column: Any) -> Gather:
         return lambda rows: take_rows(column, rows)
     if hasattr(column, "iloc"):
         column = np.asarray(column)
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biufc" and column.dtype.isnative:
         return lambda rows: torch.from_numpy(take_rows(column, rows))
     return lambda rows: default_collate([column[row] for row in rows.tolist()])

@@ -12,13 +12,17 @@ from lsamplers.stored import digest
 
 
 class DatasetSource:
-    """A dataset as a sampler sees it. `limit` shows it as it was before it grew."""
+    """A dataset as a sampler sees it. `limit` shows it as it was before it grew.
 
-    def __init__(self, dataset: Any, limit: int | None = None) -> None:
+    `counted` stands in for its length, where a torch sampler was built over something else.
+    """
+
+    def __init__(self, dataset: Any, counted: Any, limit: int | None = None) -> None:
         self.dataset, self.limit = dataset, limit
+        self.counted = dataset if counted is None else counted
 
     def __len__(self) -> int:
-        return len(self.dataset) if self.limit is None else self.limit
+        return len(self.counted) if self.limit is None else self.limit
 
     def column(self, name: str) -> Any:
         if name != PARTS:

@@ -18,6 +18,8 @@ from lsamplers.loading.workers import Seeded, Workers, seed_for
 from lsamplers.permutation import derive_key
 from lsamplers.samplers.base import as_lists
 from lsamplers.samplers.batch import BatchSampler
+from lsamplers.samplers.mixture import MixtureSampler
+from lsamplers.samplers.sharding import Tail
 from lsamplers.samplers.state import RESTART
 from lsamplers.samplers.weighted import WeightedSampler
 from lsamplers.samplers.wrapped import WrappedSampler
@@ -40,6 +42,7 @@ class IndexedReader(Reader):
         self.batches, self.sampler = batches, batches.sampler
         self.collated = collated  # False with batch_size=None, where the dataset gets the sampler's items as they are
         self.watch: Watch | None = None
+        self.counted: Any = None
         self._built_batch_size = self._cut_batch_size = batches.batch_size
         self._cut_since = Start()
         self._data: tuple[int, str] | None = None  # the dataset's length and fingerprint as this epoch began
@@ -74,7 +77,7 @@ class IndexedReader(Reader):
             if not len(self.dataset):
                 raise ValueError("dataset is empty: its length is 0. Give the loader at least one sample.")
             data = len(self.dataset), fingerprint(self.dataset)
-            sampler.attach(DatasetSource(self.dataset), reread=force or data != self._data)
+            sampler.attach(DatasetSource(self.dataset, self.counted), reread=force or data != self._data)
             if data != self._data:
                 self.stop_workers()  # persistent ones hold the old data
             self._data = data
@@ -166,14 +169,19 @@ class IndexedReader(Reader):
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         sampler, since = self.sampler, self._cut_since
         changing = sampler.waiting_reset() is not None or self.batches.next_batch_size != self.batch_size
+        cut_short = sampler.managed or self.batches.sharding().tail in (Tail.DROP, Tail.TRIM)
         if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
             reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
         elif epoch < sampler.ordered_since:
-            reason = f"the size or the sampler's arrays were different before epoch {sampler.ordered_since}"
+            reason = (
+                f"the size, the arrays or a mixture's positions were different before epoch {sampler.ordered_since}"
+            )
         elif (epoch, batch) < since[:2]:
             reason = f"the batch size or the ranks were different before batch {since.batch} of epoch {since.epoch}"
-        elif epoch > sampler.epoch and changing:
-            reason = "a reset is waiting for the next epoch"
+        elif epoch > sampler.epoch and (changing or self.was_resized()):
+            reason = "a change is waiting for the next epoch"
+        elif epoch > sampler.epoch and cut_short and isinstance(sampler, MixtureSampler):
+            reason = "a mixture carries on from wherever this epoch ends"
         elif batch >= self.length():
             reason = f"an epoch has {self.length()} batches"
         else:
@@ -191,6 +199,7 @@ class IndexedReader(Reader):
                 reader = self.detached()
                 reader.refresh()
         length, parts = reader._data or (None, None)
+        grown = [len(self.dataset), fingerprint(self.dataset)] if len(self.dataset) > (length or 0) else None
         return {
             "sampler": reader.sampler.state_dict(),
             "batches": reader.length() if reader.sampler.cursor or reader.sampler.held else None,
@@ -198,7 +207,7 @@ class IndexedReader(Reader):
             "built_batch_size": reader._built_batch_size,
             "next_batch_size": reader.batches.next_batch_size,
             "cut_since": list(reader._cut_since),
-            "dataset": {"length": length, "parts": parts, "live_length": len(self.dataset)},
+            "dataset": {"length": length, "parts": parts, "grown": grown},
         }
 
     def revision(self) -> tuple[Any, ...]:
@@ -208,11 +217,12 @@ class IndexedReader(Reader):
         if "dataset" not in state:
             raise StateMismatchError(f"The state is a stream's, but the dataset now has indices. Restore it, {RESTART}")
         saved, data = state["sampler"], state["dataset"]
-        if saved["cursor"] and state["batch"] == state["batches"]:
+        now = len(self.dataset), fingerprint(self.dataset)
+        recut = (state["batch_size"], state["world_size"], data["length"]) != (self.batch_size, self.world_size, now[0])
+        if recut and saved["cursor"] and state["batch"] == state["batches"]:
             saved = {**saved, "cursor": saved["length"]}  # what drop_last left over is not owed
         inside = saved["cursor"] not in (0, saved["length"])
-        now = len(self.dataset), fingerprint(self.dataset)
-        grown_early = bool(saved["cursor"]) and now[0] == data["live_length"] > data["length"]
+        grown_early = state["batches"] is not None and list(now) == data["grown"]
         if inside and not grown_early and now[0] != data["length"]:
             raise StateMismatchError(
                 f"The state was saved {state['batch']:,} batches into an epoch over {data['length']:,} samples, but "
@@ -224,7 +234,11 @@ class IndexedReader(Reader):
                 f"(digest {data['parts']}, now {now[1]}). Give random_split a seeded generator, {RESTART}"
             )
 
-        plan, source = self.batches.detached(), DatasetSource(self.dataset, data["length"] if grown_early else None)
+        plan, source = (
+            self.batches.detached(),
+            DatasetSource(self.dataset, self.counted, saved["dataset_size"] if grown_early else None),
+        )
+        plan.sampler.move_to(0, 0)
         try:
             plan.sampler.attach(source, reread=grown_early or now != self._data)
         except ValueError:

@@ -88,6 +88,7 @@ class ResumableLoader:
         self.step_seeds = [torch.initial_seed()]
         self.skipping = 0  # batches that a Trainer has yet to step over
         self.own_data = self.reader.per_rank
+        self.adopted_from: Any = None
         self._seeds_agreed = False
         self._choose_seed()
         self._place = self._explicit_place(rank, world_size)
@@ -185,9 +186,11 @@ class ResumableLoader:
     replay_rng = property(lambda self: self.reader.replay_rng)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in FETCH_OPTIONS:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
-        return self.reader.options[name]
+        if name in FETCH_OPTIONS:
+            return self.reader.options[name]
+        if not name.startswith("_") and hasattr(original := vars(self).get("adopted_from"), name):
+            return getattr(original, name)  # what a subclass of DataLoader added
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FETCH_OPTIONS:
@@ -253,10 +256,11 @@ class ResumableLoader:
         reader.begin_epoch(together)
 
     def set_epoch(self, epoch: int) -> None:
-        self.reader.sampler.set_epoch(epoch)
+        self.reader.set_epoch(epoch)
 
     def skip(self, n: int) -> None:
         """Step over the next `n` batches of this epoch. They are not read, unless they are a stream's."""
+        self.reader.refresh()
         n, length = whole_number("n", n), self.reader.length()
         if length is not None and n > (left := length - self.reader.batches_done() - self.skipping):
             raise ValueError(f"n is {n}, but this epoch has {left} batches left. Skip the others in the next epoch.")
@@ -269,6 +273,7 @@ class ResumableLoader:
         """This rank's samples in any batch, past or to come. Raises `ValueError` where they cannot be computed."""
         if not isinstance(self.reader, IndexedReader):
             raise ValueError("A stream has no indices.")
+        self.reader.refresh()
         return self.reader.indices_at(whole_number("epoch", epoch), whole_number("batch", batch))
 
     # Saving

@@ -70,6 +70,9 @@ class Reader(ABC):
     def begin_epoch(self, on_all_ranks: bool) -> None:  # noqa: B027 (optional)
         """Get ready to read. `on_all_ranks` says that every process is making this call."""
 
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
     def rewind(self) -> None:
         """Go back to the very beginning."""
         self.sampler.move_to(0, 0)

@@ -24,13 +24,14 @@ class Opening(NamedTuple):
     number: int
     seed: int  # for the main process; a worker has its own
     state: Any
+    from_start: bool
 
 
 class Request(NamedTuple):
     first: int  # counted within this worker's pass
     count: int  # type: ignore[assignment]
     deliver: bool = False
-    want_state: bool = False
+    want_state: bool = False  # after this chunk
     opening: Opening | None = None
 
 
@@ -44,7 +45,7 @@ class Reply(NamedTuple):
 class StreamServer(Dataset[Reply]):
     def __init__(self, dataset: Any, chunk: int, finish: Callable[[list[Any]], Any] | None, drop_last: bool) -> None:
         self.dataset, self.chunk, self.finish, self.drop_last = dataset, chunk, finish, drop_last
-        self.replay_rng = True
+        self.replay_rng, self.stateful = True, False
         self.start_worker: Callable[[int], None] | None = None
         self._worker_seeds: tuple[int, ...] = ()
         self._seeds: tuple[int, ...] = ()
@@ -52,7 +53,7 @@ class StreamServer(Dataset[Reply]):
 
     def __getitem__(self, request: Request) -> Reply:
         if request.opening is not None:
-            self._open(request.opening)
+            return Reply(False, None, self._open(request.opening), None)
         items: list[Any] = []
         first_digest = None
         for number in range(request.first, request.first + request.count):
@@ -62,25 +63,40 @@ class StreamServer(Dataset[Reply]):
                 self._items = iter(())
             if number == 0:
                 first_digest = digest(items)
-        state = pack(self.dataset.state_dict()) if request.want_state and len(items) == self.chunk else None
-        if not request.deliver or len(items) < (self.chunk if self.drop_last else 1):
-            return Reply(False, None, state, first_digest)
+        if not request.deliver:
+            return Reply(bool(items), None, None, first_digest)
+        if len(items) < (self.chunk if self.drop_last else 1):
+            return Reply(False, None, self._state(), first_digest)  # from which the next pass begins
+        state = self._state() if request.want_state and len(items) == self.chunk else None
         return Reply(True, items if self.finish is None else self.finish(items), state, first_digest)
 
-    def _open(self, opening: Opening) -> None:
+    def _state(self) -> Any:
+        return pack(self.dataset.state_dict()) if self.stateful else None
+
+    def _open(self, opening: Opening) -> Any:
+        """Returns the dataset's state, if this is the start of the pass."""
+        if opening.from_start:
+            begin_pass_from(self.dataset, opening.state)
         self._seeds = tuple(derive_key(seed, opening.number) for seed in self._worker_seeds or (opening.seed,) * 3)
         if self.finish is None and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(opening.number)  # passes are not epochs here, so the user cannot
-        if opening.state is not None:
+        if not opening.from_start:
             self.dataset.load_state_dict(unpack(opening.state))
-        elif getattr(self.dataset, "_starting_state_dict", None) is not None:
-            self.dataset._starting_state_dict = None  # Hugging Face would begin every later pass from it too
+        state = self._state() if opening.from_start else None
         self._seed(-1)
         self._items = iter(self.dataset)
+        return state
 
     def _seed(self, number: int) -> None:
         if self.replay_rng:
             seed_host(*(derive_key(seed, number) for seed in self._seeds))
+
+
+def begin_pass_from(dataset: Any, state: Any) -> None:
+    if state is not None:
+        dataset.load_state_dict(unpack(state))
+    if getattr(dataset, "_starting_state_dict", None) is not None:
+        dataset._starting_state_dict = None  # Hugging Face would skip to a loaded position in every later pass too
 
 
 def start_stream_worker(worker: int) -> None:

@@ -12,9 +12,17 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from tqdm.auto import tqdm
 
 from lsamplers import ranks
-from lsamplers.errors import MAX_SIZE, StateMismatchError
+from lsamplers.errors import MAX_SIZE, StateMismatchError, whole_number
 from lsamplers.loading.reader import Reader
-from lsamplers.loading.stream_worker import Opening, Reply, Request, StreamServer, as_is, start_stream_worker
+from lsamplers.loading.stream_worker import (
+    Opening,
+    Reply,
+    Request,
+    StreamServer,
+    as_is,
+    begin_pass_from,
+    start_stream_worker,
+)
 from lsamplers.loading.workers import Workers
 from lsamplers.permutation import derive_key
 from lsamplers.samplers.state import RESTART
@@ -62,6 +70,7 @@ class StreamReader(Reader):
         self.per_rank = True
         self.trust_state = self.tolerant = self._ends_together = False
         self._place = Place()
+        self._final_states: tuple[int, tuple[tuple[int, Any], ...]] = (-1, ())  # of the workers, after that pass
         self._open: tuple[Place, Generator[tuple[Place, Any], None, None]] | None = None
 
     @property
@@ -71,6 +80,10 @@ class StreamReader(Reader):
     @property
     def _worker_count(self) -> int:
         return int(self.options["num_workers"]) or 1
+
+    @property
+    def _stateful(self) -> bool:
+        return self.trust_state and hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
 
     def place(self, rank: int, world_size: int, per_rank: bool) -> None:
         super().place(rank, world_size, True)
@@ -89,6 +102,22 @@ class StreamReader(Reader):
         for _ in zip(range(batches), self.read(), strict=False):
             pass
 
+    def finish_epoch(self) -> None:
+        # A dataset may count the pass as it ends, which it has not seen if we stopped at its length or resumed there.
+        unfinished = self._open is None or self.length() is not None
+        if self._stateful and not self.cut_by_item and self.sampler.cursor and unfinished:
+            self._advance()
+        super().finish_epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.cut_by_item and not self.sampler.managed:  # such an epoch is wherever the ones before it end
+            if whole_number("epoch", epoch) < self.sampler.epoch:
+                self.rewind()
+            while self.sampler.epoch < epoch:
+                self.skip(self.length() or 0)
+                self.finish_epoch()
+        super().set_epoch(epoch)
+
     def read(self) -> Iterator[Any]:
         sampler, epoch = self.sampler, self.sampler.epoch
         while sampler.epoch == epoch and not (self.cut_by_item and self.batches_done() >= (self.length() or 0)):
@@ -100,8 +129,7 @@ class StreamReader(Reader):
             yield batch
 
     def _whole_batch(self) -> Any:
-        if not self.sampler.cursor:
-            self._place = Place(self.sampler.epoch)
+        self._place = self._started()
         batch = self._advance()
         ended = batch is _END
         return _END if (ranks.largest(ended) if self._ends_together else ended) else batch
@@ -112,7 +140,7 @@ class StreamReader(Reader):
             if (item := self._advance()) is not _END:
                 items.append(item)
             elif self._place.slot:
-                self._place = Place(self._place.passes + 1)
+                self._place = self._start_of(self._place.passes + 1)
             else:
                 raise ValueError(f"dataset is empty: the stream gave no item on rank {self.rank}. Give each rank some.")
         if self.replay_rng:
@@ -146,11 +174,15 @@ class StreamReader(Reader):
         # As under DataLoader, workers get a new seed with every pass unless they persist.
         seed = derive_key(self._seed(), "workers", -1 if persistent else place.passes)
         replies = self._started_workers().fetch(self._requests(place, replay), seed)
-        self._fast_forward(place, replay, replies)
+        place = self._fast_forward(place, replay, replies)
         empty = 0
+        final_states = [None] * workers
         for slot, reply in zip(count(place.slot), replies):
             empty = 0 if reply.filled else empty + 1
+            if not reply.filled:
+                final_states[slot % workers] = reply.state
             if empty == workers:
+                self._final_states = place.passes, tuple((0, state) for state in final_states)
                 return
             if slot == 0:
                 place = replace(place, first_digest=reply.first_digest)
@@ -171,7 +203,10 @@ class StreamReader(Reader):
         workers = self._worker_count
         done = [chunks for chunks, _ in place.states]
         goal = [(place.slot - worker + workers - 1) // workers for worker in range(workers)]
-        requests = [Request(0, 0, opening=Opening(place.passes, self._seed(), state)) for _, state in place.states]
+        requests = [
+            Request(0, 0, opening=Opening(place.passes, self._seed(), state, not chunks))
+            for chunks, state in place.states
+        ]
         while done != goal:
             for worker in range(workers):
                 requests.append(Request(done[worker], min(_REPLAYED_AT_ONCE, goal[worker] - done[worker])))
@@ -180,29 +215,34 @@ class StreamReader(Reader):
 
     def _requests(self, place: Place, replay: list[Request]) -> Iterator[Request]:
         yield from replay
-        stateful = self.trust_state and hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
         for slot in count(place.slot):
             number = slot // self._worker_count
-            yield Request(number, 1, deliver=True, want_state=stateful and (number + 1) % _STATE_EVERY == 0)
+            yield Request(number, 1, deliver=True, want_state=(number + 1) % _STATE_EVERY == 0)
 
-    def _fast_forward(self, place: Place, replay: list[Request], replies: Iterator[Reply]) -> None:
-        total = sum(request.count for request in replay)
-        with tqdm(
-            total=total, desc="Fast-forwarding the stream", unit="batch", disable=not total or self.rank > 0
-        ) as bar:
+    def _fast_forward(self, place: Place, replay: list[Request], replies: Iterator[Reply]) -> Place:
+        """Returns the place with the states from which the workers began the pass."""
+        total, workers, states = sum(request.count for request in replay), self._worker_count, list(place.states)
+        hidden = not total or self.rank > 0
+        with tqdm(total=total, desc="Fast-forwarding the stream", unit="batch", disable=hidden) as bar:
             for number, (request, reply) in enumerate(zip(replay, replies, strict=False)):
                 bar.update(request.count)
-                if number % self._worker_count == 0 and reply.first_digest not in (None, place.first_digest):
-                    self._report_other_start(place, reply)
+                worker = number % workers
+                if reply.state is not None:
+                    states[worker] = 0, reply.state
+                if worker == 0 and reply.first_digest not in (None, place.first_digest):
+                    self._report(f"begins with other items (digest {place.first_digest}, now {reply.first_digest})")
+                last_slot = (request.first + request.count - 1) * workers + worker
+                if request.count and last_slot == place.slot - 1 and not (reply.filled or place.offset):
+                    self._report(f"ends before batch {place.slot:,}, where it was saved")
+        return replace(place, states=tuple(states))
 
-    def _report_other_start(self, place: Place, reply: Reply) -> None:
-        problem = f"The stream now begins with other items (digest {place.first_digest}, now {reply.first_digest})"
+    def _report(self, problem: str) -> None:
         if not self.tolerant:
             raise StateMismatchError(
-                f"{problem}. Let it draw only from the global generators or from a fixed seed, or pass "
-                'on_mismatch="restart" to go on from the same count regardless.'
+                f"The stream now {problem}. Restore its data and let it draw only from the global generators or a "
+                'fixed seed, or pass on_mismatch="restart" to go on from the same count regardless.'
             )
-        warnings.warn(f"{problem}, so samples may be repeated or missed in this pass.", stacklevel=2)
+        warnings.warn(f"The stream now {problem}, so this pass may repeat or miss samples.", stacklevel=2)
 
     def _started_workers(self) -> Workers:
         if self._workers is None:
@@ -211,6 +251,7 @@ class StreamReader(Reader):
                 self.dataset, self._chunk, self._finish() if whole else None, self.drop_last and whole
             )
             server.replay_rng, server.start_worker = self.replay_rng, self.options["worker_init_fn"]
+            server.stateful = self._stateful
             ours = {
                 "collate_fn": as_is,
                 "worker_init_fn": start_stream_worker,
@@ -231,7 +272,16 @@ class StreamReader(Reader):
     # Saving
 
     def _started(self) -> Place:
-        return self._place if self.cut_by_item or self.sampler.cursor else Place(self.sampler.epoch)
+        place, epoch = self._place, self.sampler.epoch
+        untouched = not self.cut_by_item and not self.sampler.cursor
+        return self._start_of(epoch) if untouched and (place.passes, place.slot) != (epoch, 0) else place
+
+    def _start_of(self, passes: int) -> Place:
+        """A dataset that outlives a pass, in this process or a persistent worker, may have counted it."""
+        if self._stateful and not self.options["num_workers"]:
+            return Place(passes, states=((0, pack(self.dataset.state_dict())),))
+        lasts = self._stateful and self.options["persistent_workers"] and self._final_states[0] == passes - 1
+        return Place(passes, states=self._final_states[1] if lasts else ())
 
     def describe(self) -> State:
         place = self._started()
@@ -239,7 +289,7 @@ class StreamReader(Reader):
             "sampler": self.sampler.state_dict(),
             "batches": self.length(),
             "batch_size": self.batch_size,
-            "stream": {"workers": self._worker_count, "cut_by_item": self.cut_by_item, "states": pack(place.states)},
+            "stream": {"workers": self.options["num_workers"], "cut_by_item": self.cut_by_item, "states": place.states},
         }
 
     def progress(self) -> State:
@@ -254,16 +304,20 @@ class StreamReader(Reader):
             raise StateMismatchError(f"The dataset had indices, but is now a stream. Restore it, {RESTART}")
         saved, (passes, slot, offset, first_digest) = state["stream"], state["place"]
         compared: list[tuple[str, object, object]] = [("a StreamSampler", saved["cut_by_item"], self.cut_by_item)]
-        compared += [("workers", saved["workers"], self._worker_count)]
+        compared += [("workers", saved["workers"], self.options["num_workers"])]
         if slot or offset:
             compared += [("batch_size", state["batch_size"], self.batch_size)]
+            compared += [] if self.cut_by_item else [("a length in batches", state["batches"], self.length())]
         for name, then, now in compared:
             if then != now:
                 raise StateMismatchError(
                     f"The stream was read with {name}: {then}, but now: {now}. Change it back, {RESTART}"
                 )
         self.sampler.load_state_dict(state["sampler"])
-        states = tuple(map(tuple, saved["states"])) if self.trust_state and (slot or offset) else ()
+        states = tuple(map(tuple, saved["states"])) if self._stateful else ()
+        if states and not (slot or offset or self.options["num_workers"]):
+            begin_pass_from(self.dataset, states[0][1])  # now, so that a set_epoch before the pass still counts
+            states = ()
         self._place = Place(passes, slot, offset, first_digest, states)
 
     def restart(self, state: Mapping[str, Any]) -> None:
@@ -272,7 +326,11 @@ class StreamReader(Reader):
 
     def take_over(self, state: Mapping[str, Any]) -> None:
         try:
-            self.load(state)
+            # The new dataset is the user's to position, unless a pass is under way.
+            under_way = any(state.get("place", [0, 0, 0])[1:3])
+            self.load(
+                state if under_way or "stream" not in state else {**state, "stream": {**state["stream"], "states": ()}}
+            )
         except StateMismatchError:
             self.restart(state)
 
@@ -282,7 +340,7 @@ class StreamReader(Reader):
 
     def detached(self) -> "StreamReader":
         twin = super().detached()
-        twin._open, twin._ends_together = None, False
+        twin._place, twin._open, twin._ends_together = self._started(), None, False
         return twin
 
     def __getstate__(self) -> State:

@@ -70,18 +70,18 @@ def weighted_epoch_size(sampler: Any) -> int | None:
     return None if sampler.num_samples == everything else sampler.num_samples
 
 
-def _size(source: Any, dataset: Any) -> int | None:
-    return None if source is dataset else len(source)
+def counted_by(sampler: Any, dataset: Any) -> Any:
+    """What a torch sampler takes its size from, if that is not the dataset."""
+    source = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+    return source if type(sampler) in _EQUIVALENTS and source is not dataset else None
 
 
 def _random(sampler: Any, dataset: Any) -> ResumableSampler:
-    size = _size(sampler.data_source, dataset)
-    return RandomSampler(size, replacement=sampler.replacement, epoch_size=sampler._num_samples)
+    return RandomSampler(replacement=sampler.replacement, epoch_size=sampler._num_samples)
 
 
 def _distributed(sampler: Any, dataset: Any) -> ResumableSampler:
-    size = _size(sampler.dataset, dataset)
-    return RandomSampler(size, seed=sampler.seed % 2**64) if sampler.shuffle else SequentialSampler(size)
+    return RandomSampler(seed=sampler.seed % 2**64) if sampler.shuffle else SequentialSampler()
 
 
 def _weighted(sampler: Any, dataset: Any) -> ResumableSampler | None:
@@ -91,7 +91,7 @@ def _weighted(sampler: Any, dataset: Any) -> ResumableSampler | None:
 
 
 _EQUIVALENTS: dict[type, Callable[[Any, Any], ResumableSampler | None]] = {
-    data.SequentialSampler: lambda sampler, dataset: SequentialSampler(_size(sampler.data_source, dataset)),
+    data.SequentialSampler: lambda sampler, dataset: SequentialSampler(),
     data.RandomSampler: _random,
     data.DistributedSampler: _distributed,
     data.WeightedRandomSampler: _weighted,

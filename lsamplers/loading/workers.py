@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lsamplers.seeding import seed_fetch
 
+_GRACE_SECONDS = 120
 # Arguments of DataLoader that say how to fetch, and not what.
 FETCH_OPTIONS = (
     "num_workers",
@@ -78,17 +79,16 @@ class Workers:
 
 def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
     """A terminal or a scheduler signals every process of a job, but workers must last until the next safe point."""
+    # Handlers, because a mask or SIG_IGN would pass to any program that the dataset starts.
     for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_terminated_by, args=(os.getppid(),), daemon=True).start()
+            signal.signal(getattr(signal, name), lambda *_: None)
+    signal.signal(signal.SIGTERM, _exit_after_grace)
     if start is not None:
         start(worker)
 
 
-def _exit_when_terminated_by(parent: int) -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-        pass
-    os._exit(0)
+def _exit_after_grace(*_: object) -> None:
+    timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
+    timer.daemon = True
+    timer.start()

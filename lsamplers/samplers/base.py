@@ -111,6 +111,9 @@ class ResumableSampler(Sampler[Any]):
     def carry_on(self, extra: State) -> None:
         """Take over from `extra_state()` what outlives a change of inputs."""
 
+    def leave_early(self) -> None:
+        """Called when an epoch is left before its end, with the cursor still in it."""
+
     def order_check(self) -> Any:
         """A few indices that show on load whether the same order comes out."""
         length = self.epoch_length()
@@ -226,6 +229,8 @@ class ResumableSampler(Sampler[Any]):
     def finish_epoch(self) -> None:
         """Move to the start of the next epoch, with any reset that was waiting for it."""
         if self._pending is None:
+            if 0 < self.cursor < len(self):
+                self.leave_early()
             self.move_to(self._epoch + 1, 0)
         else:
             self.become(self._changed(self._pending, self._epoch + 1))
@@ -314,6 +319,8 @@ class ResumableSampler(Sampler[Any]):
 
     def _with(self, inputs: Inputs, epoch: int) -> "ResumableSampler":
         changed = self._trial()
+        if epoch > self._epoch and 0 < self.cursor < len(self):
+            changed.leave_early()
         changed._epoch, changed._cursor = epoch, 0
         if inputs is not self._inputs:
             changed._use(inputs)
@@ -330,6 +337,8 @@ class ResumableSampler(Sampler[Any]):
     def _read_columns(self, columns: Mapping[str, Any]) -> dict[str, Array]:
         if unknown := columns.keys() - self.column_kinds.keys():
             raise TypeError(f"{type(self).__name__} takes no {', '.join(sorted(unknown))}.")
+        if named := next((name for name, values in columns.items() if isinstance(values, str)), None):
+            raise ValueError(f"{named} is {columns[named]!r}, but reset takes the values themselves, not a name.")
         kinds = self.column_kinds
         return {kinds[name].slot: kinds[name].read(name, a) for name, a in columns.items() if a is not None}
 

@@ -63,7 +63,9 @@ class BatchSampler(ResumableSampler):
     @batch_size.setter
     def batch_size(self, batch_size: int | None) -> None:
         if self.sampler.held:
-            BatchSampler(self.sampler.detached(), batch_size)  # refuses a bad value now, where it is set
+            trial = self.detached()
+            trial.sampler.move_to(0, 0)
+            trial.use_batch_size(batch_size)  # refuses a bad value now, where it is set
             self.next_batch_size = optional_count("batch_size", batch_size)
         else:
             self.use_batch_size(batch_size)

@@ -41,11 +41,12 @@ class Inputs:
         return any(kind.slot == slot and kind.per_sample for kind in self.kinds.values())
 
     def following(self, source: Source) -> "Inputs":
-        """These inputs with the dataset as it is now. A new length ends any selection of the first n samples."""
+        """These inputs with the dataset as it is now. A new length ends what `reset` selected."""
         size, given = self.size, self.given
         if self.dataset_size not in (None, len(source)):
             reread = {self.kinds[argument].slot for argument in self.names}
-            size, given = None, Change(None, {slot: a for slot, a in given.columns.items() if slot not in reread})
+            size = None if size == self.dataset_size else size  # a smaller one was a choice, and stays
+            given = Change(None, {slot: a for slot, a in given.columns.items() if slot not in reread})
         read = {argument: as_array(source.column(name)) for argument, name in self.names.items()}
         return replace(self, size=size, given=given, dataset_size=len(source), from_dataset=read)
 

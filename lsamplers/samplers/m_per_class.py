@@ -54,8 +54,7 @@ class MPerClassSampler(ResumableSampler):
 
     def epoch_length(self) -> int:
         batch = self._per_batch * self.m
-        if self.epoch_size is not None and self.epoch_size < batch:
-            raise ValueError(f"epoch_size is {self.epoch_size}, less than one batch of {batch}. Raise it.")
+        self._check_epoch_size(batch)
         return (self.epoch_size // batch if self.epoch_size else self._coverage) * batch
 
     def positions_per_batch(self, batch_size: int | None) -> int | None:
@@ -64,6 +63,10 @@ class MPerClassSampler(ResumableSampler):
                 raise ValueError(
                     f"The loader's batch_size is {batch_size}, but MPerClassSampler's is {self.batch_size}. "
                     "Make them equal, or leave the sampler's out."
+                )
+            if self.cursor:
+                raise ValueError(
+                    f"batch_size cannot become {batch_size} inside an epoch, whose order depends on it. Reset first."
                 )
             trial = self._trial()
             trial.batch_size = batch_size
@@ -119,6 +122,11 @@ class MPerClassSampler(ResumableSampler):
     def _check_batch_size(self) -> None:
         if self.batch_size is not None and self.batch_size % self.m:
             raise ValueError(f"batch_size is {self.batch_size}, which m={self.m} does not divide. Choose a multiple.")
+        self._check_epoch_size(self.batch_size or self.m)
+
+    def _check_epoch_size(self, batch: int) -> None:
+        if self.epoch_size is not None and self.epoch_size < batch:
+            raise ValueError(f"epoch_size is {self.epoch_size}, less than one batch of {batch}. Raise it.")
 
     def _count_batches(self) -> None:
         needed = self._groups_needed()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from itertools import accumulate
 from math import lcm
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,16 @@ from lsamplers.stored import State
 _BLOCK = 4096
 
 
+class _Origin(NamedTuple):
+    weights_since: int = 0  # the epoch from which the proportions are counted
+    since: int = 0  # the epoch from which each source's count has this added
+    offsets: tuple[int, ...] = ()
+
+
 def _read_sizes(name: str, sizes: Any) -> Indices:
+    sizes = getattr(sizes, "datasets", sizes)
+    if not isinstance(sizes, list | tuple | range) and not hasattr(sizes, "tolist"):
+        raise ValueError(f"sizes must be a list with one size per source, or a ConcatDataset, but is {sizes!r:.60}.")
     sizes = [read_size(name, size) for size in (sizes.tolist() if hasattr(sizes, "tolist") else sizes)]
     return np.array([whole_number(name, size) for size in flat_array(name, sizes).tolist()], np.int64)
 
@@ -38,8 +47,7 @@ class MixtureSampler(ResumableSampler):
         self, sizes: Any = None, weights: Any = None, *, epoch_size: int | None = None, seed: int | None = None
     ) -> None:
         self.epoch_size = optional_count("epoch_size", epoch_size)
-        self._first_epoch = 0  # in which the present weights began, with this many drawn from each source
-        self._drawn_before: list[int] = []
+        self._origin = _Origin()
         if isinstance(weights, str):
             raise ValueError(f"weights must hold one number per source, but is {weights!r}.")
         super().__init__(seed=seed, sizes=PARTS if sizes is None else sizes, weights=weights)
@@ -76,22 +84,43 @@ class MixtureSampler(ResumableSampler):
     def extra_state(self) -> State:
         if self.size is None:
             return {}
-        block, within = divmod(self.cursor, _BLOCK)
-        drawn = self._drawn(self.epoch, block * _BLOCK)
-        if within:
-            drawn += np.bincount(self._lay_out(self.epoch, np.array([block]))[0][:within], minlength=len(drawn))
-        return {"first_epoch": self._first_epoch, "drawn_before": list(self._drawn_before), "drawn": drawn.tolist()}
+        origin = self._origin
+        return {
+            "origin": [origin.weights_since, origin.since, list(origin.offsets)],
+            "drawn": self._drawn_so_far().tolist(),
+        }
 
     def load_extra_state(self, extra: State) -> None:
-        self._first_epoch, self._drawn_before = extra.get("first_epoch", 0), list(extra.get("drawn_before", []))
+        weights_since, since, offsets = extra.get("origin", _Origin())
+        self._origin = _Origin(weights_since, since, tuple(offsets))
 
     def carry_on(self, extra: State) -> None:
-        self._first_epoch, self._drawn_before = self.ordered_since, list(extra.get("drawn", []))
+        self._origin = _Origin(self.ordered_since, self.ordered_since, tuple(extra.get("drawn", ())))
+
+    def leave_early(self) -> None:
+        # The samples that this epoch did not reach come first in the next, and the proportions run on undisturbed.
+        origin = self._origin if self.epoch >= self._origin.since else _Origin()
+        given_back = self._drawn(self.epoch, len(self)) - self._drawn_so_far()
+        self.ordered_since = self.epoch + 1
+        self._origin = _Origin(
+            origin.weights_since, self.ordered_since, tuple((self._offsets(origin) - given_back).tolist())
+        )
 
     def order_check(self) -> Any:
         fresh = self._trial()
         fresh.load_extra_state({})
         return fresh.order(0, np.arange(min(8, len(self)), dtype=np.int64))
+
+    def _drawn_so_far(self) -> Indices:
+        block, within = divmod(self.cursor, _BLOCK)
+        drawn = self._drawn(self.epoch, block * _BLOCK)
+        if within:
+            drawn += np.bincount(self._lay_out(self.epoch, np.array([block]))[0][:within], minlength=len(drawn))
+        return drawn
+
+    def _offsets(self, origin: _Origin) -> Indices:
+        sources = len(self._weight_before) - 1
+        return np.array((origin.offsets + (0,) * sources)[:sources], np.int64)
 
     def _lay_out(self, epoch: int, blocks: Indices) -> tuple[Indices, Indices, Indices]:
         """For whole blocks, end to end: each position's source and its slot in that source. And the blocks' lengths."""
@@ -112,10 +141,9 @@ class MixtureSampler(ResumableSampler):
 
     def _drawn(self, epoch: int, position: int) -> Indices:
         """How many samples each source has given before this position."""
-        sources = len(self._weight_before) - 1
-        first_epoch, before = (self._first_epoch, self._drawn_before) if epoch >= self._first_epoch else (0, [])
-        counts = self._split((epoch - first_epoch) * len(self) + position, 0, sources)
-        return np.array(counts, np.int64) + np.array((before + [0] * sources)[:sources], np.int64)
+        origin = self._origin if epoch >= self._origin.since else _Origin()
+        counts = self._split((epoch - origin.weights_since) * len(self) + position, 0, len(self._weight_before) - 1)
+        return np.array(counts, np.int64) + self._offsets(origin)
 
     def _split(self, count: int, low: int, high: int) -> list[int]:
         # Rounding at each halving never takes a sample back as the count grows; rounding cumulative quotas would.

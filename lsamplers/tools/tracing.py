@@ -1,8 +1,11 @@
 """Recording what a run did, and finding where a resumed run departs from an uninterrupted one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+
+import torch
 
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.stored import digest
@@ -78,6 +81,16 @@ def first_difference(whole: list[Event], resumed: list[Event], done_before: int)
     return None
 
 
+def _opened(value: Any, depth: int = 8) -> Any:
+    """A batch with its custom objects replaced by their attributes, which `digest` would pass over."""
+    if not depth or isinstance(value, torch.Tensor | type):
+        return value
+    if isinstance(value, list | tuple):
+        return [_opened(item, depth - 1) for item in value]
+    inner = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
+    return value if inner is None else {key: _opened(item, depth - 1) for key, item in inner.items()}
+
+
 def observe(trainer: Any, kind: str, **seen: Any) -> Event:
     point = internals.current_point(trainer, Owed.NEXT_BATCH)
     rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
@@ -108,7 +121,7 @@ class Recording:
                 samples[name] = loader.indices_at(loader.epoch, loader.reader.batches_done() - 1)
 
         map_loaders(look, trainer.train_dataloader, "train")
-        self._seen = {"samples": samples, "contents": digest(batch)}
+        self._seen = {"samples": samples, "contents": digest(_opened(batch))}
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self.events.append(observe(trainer, "training", **self._seen))

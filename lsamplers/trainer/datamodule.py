@@ -7,7 +7,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lsamplers.config import Source, build_from_config
-from lsamplers.errors import flag
+from lsamplers.errors import flag, optional_count
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
@@ -52,7 +52,7 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self.sampler, self.batch_size, self.seed, self.shuffle = sampler, batch_size, seed, shuffle
-        self.drop_last, self.eval_batch_size = drop_last, eval_batch_size
+        self.drop_last, self.eval_batch_size = drop_last, optional_count("eval_batch_size", eval_batch_size)
         self.loader_options = {name: passed[name] for name in FETCH_OPTIONS if name in passed}
         self.pad, self.replay_rng, self.on_mismatch = pad, replay_rng, on_mismatch
         self.exact_eval, self.trust_stream_state = flag("exact_eval", exact_eval), trust_stream_state

@@ -8,19 +8,15 @@ from typing import Any
 from lsamplers import ranks
 from lsamplers.errors import StateMismatchError
 from lsamplers.loading import loader_state
-from lsamplers.loading.indexed import IndexedReader
 from lsamplers.loading.loader import ResumableLoader
+from lsamplers.loading.reader import Reader
 from lsamplers.samplers.state import RESTART
 from lsamplers.stored import State
 from lsamplers.trainer.feed import Feed, FeedMark
+from lsamplers.trainer.following import Attributes
 from lsamplers.trainer.structure import map_loaders
 
 Marks = dict[str, FeedMark]
-
-
-def batch_size_holder(datamodule: Any) -> Any:
-    """The dict that holds the DataModule's `batch_size`, where the Tuner would look for it."""
-    return next((place for place in (vars(datamodule), datamodule.hparams) if "batch_size" in place), {})
 
 
 class Feeds:
@@ -28,9 +24,7 @@ class Feeds:
         self.datamodule = datamodule
         self.by_name: dict[str, Feed] = {}
         self.mode = "max_size_cycle"
-        self._dataset_attributes: dict[str, str] = {}  # by loader name
-        self._sized_by_attribute: list[str] = []
-        self._batch_size: Any = None
+        self.attributes = Attributes(datamodule, {})
         self._sent: dict[str, tuple[Any, ...]] = {}
         self._received: dict[tuple[int, str], State] = {}
 
@@ -45,19 +39,7 @@ class Feeds:
         for feed in self:
             feed.release()
         self.by_name, self.mode, self._sent = {name: Feed(name, each, run) for name, each in loaders.items()}, mode, {}
-        attributes = vars(self.datamodule).items() if follow else ()
-        self._dataset_attributes = {
-            name: attribute
-            for name, loader in loaders.items()
-            for attribute, value in attributes
-            if value is loader.dataset
-        }
-        self._batch_size = batch_size_holder(self.datamodule).get("batch_size")
-        self._sized_by_attribute = [
-            name
-            for name, loader in loaders.items()
-            if follow and isinstance(loader.reader, IndexedReader) and loader.batch_size == self._batch_size is not None
-        ]
+        self.attributes = Attributes(self.datamodule, loaders if follow else {})
         return (
             map_loaders(lambda name, loader: self.by_name.get(name, loader), structure, "train")
             if loaders
@@ -69,23 +51,10 @@ class Feeds:
             return structure
         return map_loaders(lambda _, feed: feed.loader if isinstance(feed, Feed) else feed, structure, "train")
 
-    def follow_datamodule(self, datasets: bool = True) -> None:
-        """Pass on a new `batch_size` or a replaced dataset, which train_dataloader() would read on resume."""
-        for name, attribute in self._dataset_attributes.items() if datasets else ():
-            reader, dataset = self.by_name[name].loader.reader, getattr(self.datamodule, attribute, None)
-            if dataset is not None and dataset is not reader.dataset and not reader.sampler.held:
-                reader.stop_workers()
-                reader.dataset = dataset
-                reader.refresh(force=True)
-        if (batch_size := batch_size_holder(self.datamodule).get("batch_size")) != self._batch_size:
-            self._batch_size = batch_size
-            for name in self._sized_by_attribute:
-                self.by_name[name].loader.batch_size = batch_size
-
     def refresh(self, strict: bool) -> None:
         """Take note of changed data. Unless `strict`, a hook may yet bring the arrays that go with it."""
         with suppress(*(() if strict else (ValueError,))):
-            self.follow_datamodule()
+            self.attributes.pass_on_batch_size()
             for feed in self:
                 feed.loader.reader.refresh()
 
@@ -97,7 +66,7 @@ class Feeds:
 
     def with_waiting_changes(self, marks: Marks, skips: bool) -> Marks:
         """Marks with the resets that hooks have asked for since, which a resume will not ask for again."""
-        self.follow_datamodule(datasets=False)
+        self.attributes.pass_on_batch_size()
         for name, mark in marks.items():
             live = self.by_name[name].loader
             if live.reader.sampler.held:
@@ -128,12 +97,22 @@ class Feeds:
         for name, mark in marks.items():
             reader = mark.reader
             if reader.per_rank:
-                revision = (*reader.revision(), reader.sampler.held)
-                sent = self._sent.get(name, ())
-                same = reader.sampler.held and len(sent) == len(revision) and all(map(_same, sent, revision))
+                same = reader.sampler.held and self._was_sent(name, reader)
                 report[name] = (None if same else _state(mark), reader.sampler.cursor, reader.progress())
-                self._sent[name] = revision
+                self._sent[name] = reader.sampler.held, *reader.revision()
         return report
+
+    def _was_sent(self, name: str, reader: Reader) -> bool:
+        return name in self._sent and all(map(_same, self._sent[name], (reader.sampler.held, *reader.revision())))
+
+    def unreported(self, marks: Marks) -> str | None:
+        """Why the other ranks' states are out of date, judging by this rank's."""
+        for name, mark in marks.items():
+            if name in self._sent and mark.reader.sampler.held and not self._was_sent(name, mark.reader):
+                return (
+                    f"loader {name!r} had just been reset, and each rank's reset is gathered only after the next step"
+                )
+        return None
 
     def receive(self, reports: list[State]) -> dict[str, list[tuple[State, int, State]]]:
         received: dict[str, list[tuple[State, int, State]]] = {}
@@ -175,10 +154,7 @@ class Feeds:
         outcomes = ranks.gather((unchanged, problem and str(problem)))
         if message := next((message for _, message in outcomes if message), None):
             raise problem or StateMismatchError(message)
-        for name in self._sized_by_attribute[:1]:
-            batches = self.by_name[name].loader.batch_sampler
-            if batches is not None and batches.next_batch_size != self._batch_size:
-                batch_size_holder(self.datamodule)["batch_size"] = self._batch_size = batches.next_batch_size
+        self.attributes.show_batch_size()
         if all(fitted for fitted, _ in outcomes):
             return True
         for feed in self:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy, deepcopy
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -31,9 +32,11 @@ else:
 
 TESTED_VERSIONS = "2.4, 2.5 and 2.6"
 RUN_ATTRIBUTE = "_lsamplers_run"
+_LIGHTNINGS_ENTRIES = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch", "global_step")
 _NEEDED = {
     "": "_accelerator_connector.use_distributed_sampler _checkpoint_connector._loaded_checkpoint "
-    "_checkpoint_connector.dump_checkpoint _logger_connector._callback_metrics _signal_connector.received_sigterm",
+    "_checkpoint_connector.resume_start "
+    " _logger_connector._callback_metrics _signal_connector.received_sigterm",
     "fit_loop.": "_combined_loader _data_fetcher _data_source.dataloader _last_train_dl_reload_epoch _restarting "
     "epoch_progress max_batches on_advance_end on_advance_start setup_data",
     "fit_loop.epoch_loop.": "_batches_that_stepped _num_ready_batches_reached _on_after_fetch _on_before_fetch "
@@ -89,16 +92,22 @@ def _graft(thing: object, ours: type) -> None:
         thing.__class__ = _subclass(ours, theirs)
 
 
-def _run_of(loop: Any) -> Run | None:
-    run: Run | None = getattr(loop._data_source.instance, RUN_ATTRIBUTE, None)
-    return run if run is not None and run.trainer is loop.trainer else None
+def fit_run(trainer: Any) -> Run | None:
+    """The run of this Trainer's latest fit, if that had the mixin."""
+    run: Run | None = vars(trainer).get(RUN_ATTRIBUTE)
+    return run
 
 
 def feeds_from(trainer: Any, datamodule: Any) -> bool:
     return trainer.fit_loop._data_source.instance is datamodule
 
 
-def _training_run(trainer: Any) -> Run | None:
+def _run_of(loop: Any) -> Run | None:
+    run = fit_run(loop.trainer)
+    return run if run is not None and loop._data_source.instance is run.datamodule else None
+
+
+def training_run(trainer: Any) -> Run | None:
     run = _run_of(trainer.fit_loop)
     return run if run is not None and run.is_training() else None
 
@@ -146,27 +155,32 @@ class _FitLoop(_Grafted, Base):  # type: ignore[misc]
 
     @property
     def done(self) -> bool:
-        run = _training_run(self.trainer)
+        run = training_run(self.trainer)
         return False if run is not None and run.must_reenter_epoch() else super().done
 
     def on_advance_start(self) -> None:
-        if run := _training_run(self.trainer):
+        if run := training_run(self.trainer):
             run.before_epoch()
         super().on_advance_start()
 
+    def advance(self) -> None:
+        if run := training_run(self.trainer):
+            run.start_hooks_ran()
+        super().advance()
+
     def on_advance_end(self) -> None:
-        run = _training_run(self.trainer)
-        if run is not None:
-            run.before_epoch_end()
+        if (run := training_run(self.trainer)) is None:
+            super().on_advance_end()
+            return
+        with run.ending_epoch():
             _count_in_floats(self.trainer, self.epoch_loop._results)
-        super().on_advance_end()
-        if run is not None:
-            run.after_epoch()
+            super().on_advance_end()
+        run.after_epoch()
 
 
 class _EpochLoop(_Grafted, Base):  # type: ignore[misc]
     def on_run_start(self, data_fetcher: Any) -> None:
-        combined, run = data_fetcher.combined_loader, _training_run(self.trainer)
+        combined, run = data_fetcher.combined_loader, training_run(self.trainer)
         if not isinstance(combined, _Combined):
             super().on_run_start(data_fetcher)
             return
@@ -180,7 +194,7 @@ class _EpochLoop(_Grafted, Base):  # type: ignore[misc]
             run.settle_step()
 
     def advance(self, data_fetcher: Any) -> None:
-        run = _training_run(self.trainer)
+        run = training_run(self.trainer)
         if run is not None and not run.before_batch():
             raise StopIteration
         super().advance(data_fetcher)
@@ -189,44 +203,57 @@ class _EpochLoop(_Grafted, Base):  # type: ignore[misc]
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
-        if run := _training_run(self.trainer):
+        if run := training_run(self.trainer):
             run.after_step()
 
     def _on_after_fetch(self) -> None:
         super()._on_after_fetch()
-        if run := _training_run(self.trainer):
+        if run := training_run(self.trainer):
             run.seed("step", self.batch_progress.current.ready)
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         due: bool = super()._should_check_val_fx(data_fetcher)
-        run = _training_run(self.trainer)
+        run = training_run(self.trainer)
         return due if run is None else run.decide_validation(due)
 
     def _broadcast_sigterm_tensor(self) -> None:
-        if _training_run(self.trainer) is None:
+        if training_run(self.trainer) is None:
             super()._broadcast_sigterm_tensor()
 
 
 class _EvaluationLoop(_Grafted, Base):  # type: ignore[misc]
     def setup_data(self) -> None:
-        if (run := _run_of(self)) is None:
+        source = self._data_source
+        if (adopt := getattr(source.instance, "_evaluation_loaders", None)) is None:
             super().setup_data()
             return
-        name = self._data_source.name
-        with _intercepting(self._data_source, lambda build: run.build_evaluation_loaders(build, name)):
+        with _intercepting(source, lambda build: adopt(self.trainer, build, source.name)):
             super().setup_data()
 
     def _store_dataloader_outputs(self) -> None:
-        if _run_of(self) is not None:
+        if hasattr(self._data_source.instance, "_evaluation_loaders"):
             _count_in_floats(self.trainer, self._results)
         super()._store_dataloader_outputs()
 
 
 class _Checkpoints(_Grafted, Base):  # type: ignore[misc]
+    def resume_start(self, *args: Any, **kwargs: Any) -> None:
+        super().resume_start(*args, **kwargs)
+        loaded, hooked = self._loaded_checkpoint, [self.trainer.lightning_module, *self.trainer.callbacks]
+        if loaded and self.trainer.state.fn == "fit" and fit_run(self.trainer) and any(map(saves_by_hook, hooked)):
+            # Before on_load_checkpoint has taken anything out of it, or made it part of the model.
+            self.as_read = {
+                key: copy(value) if key in _LIGHTNINGS_ENTRIES else deepcopy(value) for key, value in loaded.items()
+            }
+
     def dump_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        if run := _run_of(self.trainer.fit_loop):
-            run.before_saving()
-        return super().dump_checkpoint(*args, **kwargs)
+        if (run := fit_run(self.trainer)) is None:
+            return super().dump_checkpoint(*args, **kwargs)
+        run.before_saving()
+        checkpoint = super().dump_checkpoint(*args, **kwargs)
+        if "lr_schedulers" in checkpoint:  # and not only the weights
+            run.write_checkpoint(checkpoint)
+        return checkpoint
 
 
 class _Combined(_Grafted, Base):  # type: ignore[misc]
@@ -288,6 +315,20 @@ def fetch_of_last_batch(trainer: Any) -> Any:
     """What `after_fetch` returned for the batch last trained on. An unsized loader is one batch further."""
     fetcher = trainer.fit_loop._data_fetcher
     return fetcher.combined_loader.fetches[-1 - len(getattr(fetcher, "batches", ()))]
+
+
+def shards_parameters(trainer: Any) -> bool:
+    sharding = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+    return any(cls.__name__ in sharding for cls in type(trainer.strategy).__mro__)
+
+
+def overrides(thing: Any, hook: str) -> bool:
+    return bool(lightning_module(thing, "utilities.model_helpers").is_overridden(hook, thing))
+
+
+def saves_by_hook(thing: Any) -> bool:
+    own = not type(thing).__module__.startswith("lsamplers.trainer")
+    return own and overrides(thing, "on_save_checkpoint") and overrides(thing, "on_load_checkpoint")
 
 
 def surroundings(trainer: Any) -> Surroundings:
@@ -477,6 +518,16 @@ def checkpoint_being_loaded(trainer: Any) -> State:
     return trainer._checkpoint_connector._loaded_checkpoint  # type: ignore[no-any-return]
 
 
+def take_checkpoint_as_read(trainer: Any) -> State | None:
+    return vars(trainer._checkpoint_connector).pop("as_read", None)  # type: ignore[no-any-return]
+
+
+def users_checkpoint_entries(trainer: Any) -> State:
+    """What on_save_checkpoint would add to a checkpoint now."""
+    dumped = super(_Checkpoints, trainer._checkpoint_connector).dump_checkpoint(False)
+    return {key: value for key, value in dumped.items() if key not in _LIGHTNINGS_ENTRIES}
+
+
 def set_received_sigterm(trainer: Any) -> None:
     trainer._signal_connector.received_sigterm = True
 
@@ -499,34 +550,60 @@ def users_handlers(handler: Any) -> list[Any]:
 
 
 class Sum(NamedTuple):
-    """What `self.log(on_epoch=True)` has gathered so far. Lightning replaces these tensors and never changes them."""
+    """What `self.log(on_epoch=True)` has gathered: Lightning's own sum, or a torchmetrics object's states."""
 
     options: Any
-    value: torch.Tensor
-    samples: torch.Tensor | None
+    states: State
 
     def state(self) -> State:
-        meta = self.options
-        options = meta if isinstance(meta, dict) else {
-            **{name: getattr(meta, name) for name in ("fx", "name", "prog_bar", "logger", "on_step")},
-            "reduce_fx": meta.reduce_fx.__name__,
-            "sync_dist": bool(meta.sync.should),
-        }  # fmt: skip
-        return {
-            "options": options,
-            "value": self.value.detach().cpu(),
-            "samples": None if self.samples is None else self.samples.cpu(),
-        }
+        options = meta = self.options
+        if not isinstance(meta, dict):
+            names = "fx", "name", "prog_bar", "logger", "on_step", "metric_attribute"
+            options = {name: getattr(meta, name) for name in names}
+            options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
+        return {"options": options, "states": _moved(self.states, "cpu")}
+
+
+def _moved(states: State, device: Any) -> State:
+    def move(value: Any) -> Any:
+        return (
+            list(map(move, value))
+            if isinstance(value, list)
+            else value.detach().to(device, copy=True)
+            if torch.is_tensor(value)
+            else value
+        )
+
+    return {name: move(value) for name, value in states.items()}
+
+
+def _is_monitored(metric: Any, watchers: Iterable[Any]) -> bool:
+    names = metric.meta.name, f"{metric.meta.name}_epoch"
+    return bool(metric.meta.on_epoch) and any(getattr(watcher, "monitor", None) in names for watcher in watchers)
 
 
 def epoch_sums(trainer: Any) -> dict[str, Sum]:
-    results = trainer.fit_loop.epoch_loop._results
-    live = {
-        key: Sum(metric.meta, metric.value, getattr(metric, "cumulated_batch_size", None))
-        for key, metric in results.items()
-        if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
-    }
-    return live | getattr(vars(results).get("update_metrics"), "waiting", {})
+    results, sums = trainer.fit_loop.epoch_loop._results, {}
+    for key, metric in results.items():
+        if metric.has_reset or not metric.meta.on_epoch:
+            continue
+        if metric.is_tensor:  # Lightning replaces these tensors, and never changes them
+            sums[key] = Sum(metric.meta, {name: getattr(metric, name) for name in metric._defaults})
+            continue
+        states = {name: getattr(metric.value, name) for name in (*metric.value._defaults, "_update_count")}
+        # A list of all predictions is only worth keeping if something acts on the result.
+        listed = any(isinstance(value, list) for value in states.values())
+        if not listed or _is_monitored(metric, [*trainer.lr_scheduler_configs, *trainer.callbacks]):
+            sums[key] = Sum(
+                metric.meta,
+                {name: value.clone() if torch.is_tensor(value) else copy(value) for name, value in states.items()},
+            )
+    return sums | getattr(vars(results).get("update_metrics"), "waiting", {})
+
+
+def _preload(metric: Any, saved: Sum) -> None:
+    for name, value in _moved(saved.states, metric.device).items():
+        setattr(metric, name, value)
 
 
 class _Preloader:
@@ -536,36 +613,35 @@ class _Preloader:
         self.results, self.waiting = results, waiting
 
     def __call__(self, key: str, value: Any, batch_size: int) -> None:
-        self.preload(key)
+        if (saved := self.waiting.pop(key, None)) is not None and saved.options["metric_attribute"] is None:
+            _preload(self.results[key], saved)
         type(self.results).update_metrics(self.results, key, value, batch_size)
-
-    def preload(self, key: str) -> None:
-        metric = self.results[key]
-        if (saved := self.waiting.pop(key, None)) is not None and metric.is_tensor:
-            metric.value = saved.value.to(metric.value.device)
-            if saved.samples is not None:
-                metric.cumulated_batch_size = saved.samples.to(metric.value.device)
 
 
 def restore_epoch_sums(trainer: Any, sums: dict[str, State]) -> None:
-    results = trainer.fit_loop.epoch_loop._results
-    results.reset()
-    # What the replayed on_train_epoch_start has just logged is in the saved sums too.
-    results.update_metrics = _Preloader(results, {key: Sum(**saved) for key, saved in sums.items()})
+    results, modules = trainer.fit_loop.epoch_loop._results, dict(trainer.lightning_module.named_modules())
+    results.reset()  # what the replayed on_train_epoch_start has just logged is in the saved sums too
+    waiting = {
+        key: Sum(**saved) for key, saved in sums.items() if saved["options"]["metric_attribute"] in (None, *modules)
+    }
+    for saved in waiting.values():
+        if saved.options["metric_attribute"] is not None:
+            _preload(modules[saved.options["metric_attribute"]], saved)
+    results.update_metrics = _Preloader(results, waiting)
 
 
 def flush_epoch_sums(trainer: Any) -> list[str]:
     """Create the metrics that were not logged again after a resume. Returns their keys, for `drop_metrics`."""
     results = trainer.fit_loop.epoch_loop._results
-    preloader = vars(results).pop("update_metrics", None)
-    keys = list(preloader.waiting) if preloader else []
-    for key in keys:
-        options = preloader.waiting[key].options
+    waiting = getattr(vars(results).pop("update_metrics", None), "waiting", {})
+    for key, saved in waiting.items():
+        attribute, nothing = saved.options["metric_attribute"], torch.zeros((), device=trainer.strategy.root_device)
         results.pop(key, None)
-        nothing = torch.zeros((), device=trainer.strategy.root_device)
-        results.log(value=nothing, batch_size=1, sync_dist_fn=trainer.strategy.reduce, **options)
-        preloader.preload(key)
-    return keys
+        value = nothing if attribute is None else trainer.lightning_module.get_submodule(attribute)
+        results.log(value=value, batch_size=1, sync_dist_fn=trainer.strategy.reduce, **saved.options)
+        if attribute is None:
+            _preload(results[key], saved)
+    return list(waiting)
 
 
 def drop_metrics(trainer: Any, keys: list[str]) -> None:
@@ -574,9 +650,8 @@ def drop_metrics(trainer: Any, keys: list[str]) -> None:
 
 
 def plateau_watches_epoch_sum(trainer: Any) -> bool:
-    monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
-    results = trainer.fit_loop.epoch_loop._results.values() if monitors else ()
-    return any(m.meta.on_epoch and {m.meta.name, f"{m.meta.name}_epoch"} & monitors for m in results)
+    plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    return any(_is_monitored(metric, plateaus) for metric in trainer.fit_loop.epoch_loop._results.values())
 
 
 def callback_metrics(trainer: Any, owed: Owed) -> dict[str, torch.Tensor]:

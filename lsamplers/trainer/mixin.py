@@ -9,7 +9,7 @@ import torch
 from lsamplers.loading.adoption import Surroundings
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.stored import State
-from lsamplers.trainer import building, internals
+from lsamplers.trainer import building, callbacks, failure, internals
 from lsamplers.trainer.feeds import Feeds
 from lsamplers.trainer.run import Run
 
@@ -56,9 +56,11 @@ class ResumableMixin:
     def trainer(self, trainer: Any) -> None:
         vars(self)["trainer"] = trainer
         if getattr(trainer, "datamodule", None) is self:
-            if self._lsamplers_run is None or self._lsamplers_run.trainer is not trainer:
-                self._lsamplers_run = Run(self, trainer)
-            self._lsamplers_run.attach()
+            internals.extend(trainer)
+            failure.undo(trainer)
+            callbacks.put_first(trainer)
+            if trainer.state.fn == "fit":
+                self._lsamplers_run = Run.for_fit(self, trainer)
 
     @property
     def samplers(self) -> dict[str, ResumableSampler]:
@@ -70,12 +72,12 @@ class ResumableMixin:
 
     def reset(self, new_size: int | Sized | None = None, name: str = "train", **columns: Any) -> None:
         """Resize a loader or give it new arrays: from `on_train_epoch_start` for that epoch, else for the next."""
-        run, samplers, name = self._lsamplers_run, self.samplers, str(name)
+        if (run := self._lsamplers_run) is not None and run.is_training():
+            run.follow_dataset()
+        samplers, name = self.samplers, str(name)
         if samplers and name not in samplers:
             raise ValueError(f"name is {name!r}, but the loaders with a sampler are {list(samplers)}.")
         if samplers:
-            if run is not None:
-                run.feeds.follow_datamodule()
             samplers[name].reset(new_size, **columns)
         if run is None or not run.is_training():
             vars(self).setdefault("_lsamplers_resets", []).append((new_size, name, columns))
@@ -83,6 +85,15 @@ class ResumableMixin:
     def _apply_waiting_resets(self) -> None:
         for new_size, name, columns in vars(self).pop("_lsamplers_resets", ()):
             self.reset(new_size, name, **columns)
+
+    def _evaluation_loaders(self, trainer: Any, build: Callable[[], Any], hook: str) -> Any:
+        attributes = (self._lsamplers_run.feeds if self._lsamplers_run else Feeds(self)).attributes
+        before = attributes.values()
+        returned, mode = internals.split_combined(build())
+        attributes.forget_changed_since(before)
+        around, equal_steps = internals.surroundings(trainer), internals.shards_parameters(trainer)
+        structure = building.evaluation_loaders(self, returned, around, hook, equal_steps)
+        return structure if mode is None else internals.combine(trainer, structure, mode)
 
     def _unused_state(self) -> State | None:
         """The resets given to loaders that were built before any Trainer asked for them."""
@@ -97,8 +108,10 @@ def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def train_dataloader(self: ResumableMixin, *args: Any, **kwargs: Any) -> Any:
-        trainer = self.trainer
-        if self._lsamplers_building or getattr(getattr(trainer, "state", None), "status", None) == "running":
+        trainers = self.trainer, self._lsamplers_run and self._lsamplers_run.trainer
+        if self._lsamplers_building or any(
+            getattr(getattr(each, "state", None), "status", None) == "running" for each in trainers
+        ):
             return method(self, *args, **kwargs)
         self._lsamplers_building = True
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lsamplers.trainer import internals
-from lsamplers.trainer.rewind import overrides
+from lsamplers.trainer.internals import overrides
 
 
 class ModuleHook:
@@ -16,7 +16,7 @@ class ModuleHook:
         self._owed: tuple[str, tuple[Any, ...]] | None = None
         self._replaced: tuple[str, Any] | None = None
 
-    def is_coming(self, name: str, arguments: tuple[Any, ...] = ()) -> None:
+    def is_coming(self, name: str, arguments: tuple[Any, ...]) -> None:
         self._owed = name, arguments
 
     def is_next(self) -> None:

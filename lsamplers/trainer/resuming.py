@@ -9,9 +9,10 @@ from lsamplers import ranks
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.stored import State
 from lsamplers.trainer import internals
+from lsamplers.trainer.buffers import restore_tensors
 from lsamplers.trainer.feeds import Feeds
-from lsamplers.trainer.rewind import restore_tensors
 from lsamplers.trainer.safe_point import Owed, SafePoint
+from lsamplers.trainer.switches import Switches
 from lsamplers.trainer.tracker import reseal
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
@@ -29,6 +30,7 @@ class Resume:
     """
 
     def __init__(self, trainer: Any, saved: State | None, from_file: bool) -> None:
+        self.checkpoint = internals.take_checkpoint_as_read(trainer)
         self.trainer, self.saved, self.from_file = trainer, saved, from_file
         self.point = internals.point_from_counters(trainer) if saved is None else SafePoint.from_state(saved["point"])
         self.counters_set = False
@@ -44,7 +46,7 @@ class Resume:
         built = None if self.saved is None or self.reloads() else self.saved["loader_epochs"][0]
         return self.point.epoch if built is None else int(built)
 
-    def restore_trainer(self) -> None:
+    def restore_trainer(self, switches: Switches) -> None:
         trainer, saved = self.trainer, self.saved
         if saved is None:
             self.point = internals.point_from_counters(trainer)
@@ -65,6 +67,7 @@ class Resume:
                 "Resume from an earlier one if that matters.",
             )
         restore_tensors(trainer.lightning_module, saved["tensors"])
+        switches.restore(saved["switches"])
         internals.restore_callback_metrics(trainer, saved["metrics"])
         if self.point.owed is Owed.EPOCH_PLATEAU:
             if self.from_file:
@@ -86,7 +89,8 @@ class Resume:
 
     def must_reenter_epoch(self) -> bool:
         """Even with `max_steps` reached, the last step's validation and the epoch's hooks may be owed."""
-        within = self.trainer.max_epochs in (None, -1) or self.point.epoch < self.trainer.max_epochs
+        most = self.trainer.max_epochs
+        within = (most in (None, -1) or self.point.epoch < most) and self.trainer.num_training_batches > 0
         return self.saved is not None and self.point.inside_epoch and not self.saved["stopped"] and within
 
     def load_feeds(self, feeds: Feeds, quiet: bool = False) -> bool:

@@ -1,61 +1,57 @@
 """One DataModule under one Trainer: what happens at each place in Lightning's loops, in the order it gets there."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import Any
 
-import torch
-
 from lsamplers import ranks
 from lsamplers.errors import StateMismatchError
 from lsamplers.loading.loader import STATE_FOLLOWS
-from lsamplers.permutation import derive_key
-from lsamplers.seeding import distinct_seeds, own_seed, seed_step
-from lsamplers.stored import State, digest
+from lsamplers.stored import State
 from lsamplers.trainer import building, callbacks, failure, internals
 from lsamplers.trainer.feeds import Feeds
 from lsamplers.trainer.module_hook import ModuleHook
 from lsamplers.trainer.resuming import Resume
-from lsamplers.trainer.rewind import shards_parameters
 from lsamplers.trainer.safe_point import Owed
+from lsamplers.trainer.second_fit import EndedFit, optimization_setup
+from lsamplers.trainer.seeds import Seeds
 from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import KEY, Tracker, check_intact
 
+log = logging.getLogger("lightning.pytorch.lsamplers")
+
 
 class Run:
-    tracker: Tracker
+    tracker: Tracker  # from the start of training
 
     def __init__(self, datamodule: Any, trainer: Any) -> None:
         self.datamodule, self.trainer = datamodule, trainer
         self.feeds = Feeds(datamodule)
         self.module_hook = ModuleHook(trainer)
         self.signals = Signals(trainer)
-        self._first = callbacks.make(callbacks.First, self)
+        self._seeds = Seeds()
         self._resume: Resume | None = None
-        self._data_seeds: list[int] = []
-        self._step_seeds: list[int] = []
-        self._step_seed: int | None = None
+        self._ended: EndedFit | None = None
+        self._optimization_setup = ""
         self._training = self._started = self._failed = self._stale_loaders = False
-        self._ended_at: tuple[int, int, str] | None = None
+        self._owed = Owed.NEXT_BATCH  # by the step before a resume
         self._owed_validation: bool | None = None
-        self._owed = Owed.NEXT_BATCH
         self._polled_batches: list[float] = []
-        self._stand_ins: list[str] = []
+        self._repeats_validation = self._resumed_at_epoch_end = False
 
-    def attach(self) -> None:
-        internals.extend(self.trainer)
-        failure.undo(self.trainer)
-        self.trainer.callbacks = [self._first, *callbacks.without_ours(self.trainer.callbacks)]
-        if self.trainer.state.fn == "fit":
-            self._started = self._failed = False
-
-    def is_attached(self) -> bool:
-        return self.trainer.datamodule is self.datamodule and internals.feeds_from(self.trainer, self.datamodule)
+    @classmethod
+    def for_fit(cls, datamodule: Any, trainer: Any) -> "Run":
+        run = internals.fit_run(trainer)
+        if run is None or run.datamodule is not datamodule:
+            run = vars(trainer)[internals.RUN_ATTRIBUTE] = cls(datamodule, trainer)
+        run._started = run._failed = False
+        return run
 
     def is_watching(self) -> bool:
-        """False while the Tuner has put the callbacks away."""
-        return self._first in self.trainer.callbacks
+        return callbacks.is_watched(self.trainer)
 
     def is_training(self) -> bool:
         return self._training and self.is_watching()
@@ -63,15 +59,18 @@ class Run:
     # Before training
 
     def prepare_fit(self) -> None:
-        """A second fit continues the first, unless the user has reset Lightning's counters."""
-        trainer, ended, saved = self.trainer, self._ended_at, None
-        if ended is not None and ended[:2] == (trainer.current_epoch, trainer.global_step):
+        if not internals.feeds_from(self.trainer, self.datamodule):
+            del vars(self.trainer)[internals.RUN_ATTRIBUTE]  # this fit has other data, without the mixin
+            return
+        saved = None
+        if self._ended is not None and self._ended.can_be_continued():
             saved = self._saved()
-            snapshot = self.tracker.snapshot
-            if snapshot is not None and ended[2] == digest(self.datamodule.state_dict()):
-                snapshot.restore_datamodule()
-        self._resume = None if saved is None else Resume(trainer, saved, from_file=False)
-        self._data_seeds, self._step_seeds = (saved["data_seeds"], saved["step_seeds"]) if saved else ([], [])
+            self._ended.undo_partial_epoch_end()
+        self._resume = None if saved is None else Resume(self.trainer, saved, from_file=False)
+        self._seeds = Seeds(saved)
+
+    def optimizers_built(self) -> None:
+        self._optimization_setup = optimization_setup(self.trainer)
 
     def receive_checkpoint(self, checkpoint: State) -> None:
         if PurePath(str(self.trainer.ckpt_path)).name.startswith((".lr_find_", ".scale_batch_size_")):
@@ -84,8 +83,7 @@ class Run:
         saved = checkpoint.get(KEY)
         if KEY in checkpoint:
             check_intact(saved)
-        self._resume = Resume(self.trainer, saved, from_file=True)
-        self._data_seeds, self._step_seeds = (saved["data_seeds"], saved["step_seeds"]) if saved else ([], [])
+        self._resume, self._seeds = Resume(self.trainer, saved, from_file=True), Seeds(saved)
         self._stale_loaders = internals.loader_epochs(self.trainer)[0] is not None
 
     def loader_epoch(self) -> int:
@@ -99,10 +97,10 @@ class Run:
             raise RuntimeError(
                 f"{type(trainer.strategy).__name__} does not use torch.distributed, which lsamplers needs."
             )
-        self._data_seeds = self._data_seeds or distinct_seeds(ranks.gather(torch.initial_seed()))
+        run_seeds = self._seeds.for_data()
         # Loaders that replace others between epochs take over their seeds and resets.
         old = feeds.describe(feeds.marks(), {}) if self._training and not resuming else self.datamodule._unused_state()
-        if trainer.current_epoch and trainer.reload_dataloaders_every_n_epochs:
+        if trainer.current_epoch:
             self.seed("reload")
         around, token = internals.surroundings(trainer), STATE_FOLLOWS.set(resuming)
         try:
@@ -116,38 +114,40 @@ class Run:
             loader.place_under_trainer(around.rank, around.world_size)
             loader.reader.rewind()
             loader.reader.sampler.move_to(trainer.current_epoch, 0)
-        building.seed_loaders(loaders, self._data_seeds)
+        building.seed_loaders(loaders, run_seeds)
         if old is not None and not resuming:
             feeds.load(old, reloaded=True)
-        if not self._training and not resuming:
-            building.seed_loaders(loaders, self._data_seeds)
+            if not self._training:  # those were built outside a Trainer, and their seeds mean nothing
+                building.seed_loaders(loaders, run_seeds)
         if self._training:
             for feed in feeds:
                 feed.manage()
         return internals.combine_feeds(trainer, structure, feeds.mode, feeds.marks, first=resuming or not self._started)
 
-    def build_evaluation_loaders(self, build: Callable[[], Any], hook: str) -> Any:
-        returned, mode = internals.split_combined(build())
-        around, equal_steps = internals.surroundings(self.trainer), shards_parameters(self.trainer)
-        structure = building.evaluation_loaders(self.datamodule, returned, around, hook, equal_steps)
-        return structure if mode is None else internals.combine(self.trainer, structure, mode)
+    def follow_dataset(self) -> None:
+        """Between epochs, ask for the loaders again if their dataset was replaced by one of another length."""
+        between_epochs = not any(feed.loader.reader.sampler.held for feed in self.feeds)
+        if between_epochs and self.feeds.attributes.dataset_was_resized():
+            internals.build_training_loaders(self.trainer, anew=True)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         trainer, resume = self.trainer, self._resume
-        self.tracker, self.signals, self._step_seed = Tracker(trainer, self.feeds), Signals(trainer), None
+        if resume is not None and not resume.from_file and self._ended is not None:
+            self._ended.carry_optimization(self._optimization_setup)
+        self.tracker, self.signals, self._ended = Tracker(trainer, self.feeds), Signals(trainer), None
         self.signals.install()
         anew = False
         if resume is not None:
-            resume.restore_trainer()
+            resume.restore_trainer(self.tracker.switches)
             anew = self._stale_loaders or internals.loader_epochs(trainer)[0] != resume.loader_epoch()
-        self._choose_step_seed()
+        self._seeds.settle_steps(only_if_saved=True)
         internals.build_training_loaders(trainer, anew)
         internals.forget_restart(trainer)
         for feed in self.feeds:
             feed.manage()
         self._training = self._started = True
-        trainer.callbacks.append(callbacks.make(callbacks.Last, self))
+        trainer.callbacks.append(callbacks.make(callbacks.Last, trainer))
         try:
             if resume is None:
                 self.tracker.set(Owed.EPOCH_START, None)
@@ -158,13 +158,13 @@ class Run:
             self.signals.uninstall()
             self.tracker.finish()
         finally:
-            self._training = self._stale_loaders = False
+            self._training = self._stale_loaders = self._repeats_validation = False
             self.tracker.freeze_volatile()
             self.module_hook.put_back()
             trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, callbacks.Last)]
             for feed in self.feeds:
                 feed.release()
-            self._ended_at = trainer.current_epoch, trainer.global_step, digest(self.datamodule.state_dict())
+            self._ended = EndedFit(trainer, self.tracker, self._optimization_setup)
 
     def _preview(self, resume: Resume) -> None:
         """Let early hooks see the saved position. A mismatch counts later: those hooks may still change the data."""
@@ -175,28 +175,17 @@ class Run:
                 feed.loader.skipping = 0
 
     def must_reenter_epoch(self) -> bool:
-        return (
-            self._resume is not None
-            and bool(self.feeds.by_name or self.trainer.num_training_batches)
-            and self._resume.must_reenter_epoch()
-        )
-
-    # Seeds
-
-    def _choose_step_seed(self) -> None:
-        if self._step_seeds and self.datamodule.replay_rng:
-            self._step_seed = own_seed(self._step_seeds, ranks.process_rank())
+        return self._resume is not None and self._resume.must_reenter_epoch()
 
     def seed(self, *place: int | str) -> None:
-        if self._step_seed is not None and self.feeds.replays_rng():
-            seed_step(derive_key(self._step_seed, self.trainer.current_epoch, *place))
+        if self.datamodule.replay_rng and self.feeds.replays_rng():
+            self._seeds.apply(self.trainer.current_epoch, *place)
 
     # An epoch
 
     def before_epoch(self) -> None:
-        if not self._step_seeds:  # only now, because users seed each rank as late as on_train_start
-            self._step_seeds = distinct_seeds(ranks.gather(torch.initial_seed()))
-            self._choose_step_seed()
+        self._seeds.settle_steps()
+        self.follow_dataset()
 
     def open_epoch(self) -> None:
         """The on_train_epoch_start hooks come next. Inside a resumed epoch they run again, for what they set."""
@@ -215,7 +204,7 @@ class Run:
             self._resume = None
         self.tracker.begin_moving("on_train_epoch_start")
         if self._resume is not None and self.tracker.snapshot is not None:
-            self.tracker.snapshot.keep_parameters()
+            self.tracker.snapshot.keep_model()
         self.seed("epoch start")
 
     def _load(self, resume: Resume) -> bool:
@@ -225,14 +214,23 @@ class Run:
             feed.loader.skipping += skipping
         return index_holds
 
+    def start_hooks_ran(self) -> None:
+        if self._resume is not None and not self.tracker.undo_hooks(self._resume.checkpoint):
+            message = (
+                "on_train_epoch_start ran again and changed parameters, and the model is too large to put them back"
+            )
+            warnings.warn(
+                f"This resume is not exact: {message}. Resume from the end of an epoch if that matters.", stacklevel=2
+            )
+        self.follow_dataset()
+
     def begin_epoch(self) -> int:
-        """The hooks have run, and the first fetch is next. Returns the number of batches already fetched."""
+        """The first fetch is next. Returns the number of batches already fetched."""
         trainer, resume, index_holds = self.trainer, self._resume, True
         if resume is None:
             self.feeds.refresh(strict=True)
         else:
-            self.tracker.undo_hooks()
-            self.feeds.follow_datamodule()
+            self.feeds.attributes.pass_on_batch_size()
             index_holds = self._load(resume)
         for feed in self.feeds:
             feed.begin_epoch()
@@ -244,6 +242,7 @@ class Run:
             point, self._owed_validation = resume.reenter_epoch(self.feeds, index_holds)
             fetched, self._owed = point.fetched, point.owed
             resume.announce(self.feeds, point.batch)
+        self._resumed_at_epoch_end = internals.epoch_is_complete(trainer)
         self.tracker.buffers.find()
         internals.set_fetched(trainer, fetched)
         self.tracker.set(self._owed, self.feeds.marks())
@@ -343,16 +342,24 @@ class Run:
             self.signals.act()
 
     def validation_ended(self) -> None:
+        tracker = self.tracker
+        if not tracker.moving and tracker.mark is not None and tracker.mark.point.owed is Owed.VALIDATION:
+            # The module's hook comes after ModelCheckpoint, and may need all that the validation has gathered.
+            self._repeats_validation = internals.overrides(self.trainer.lightning_module, "on_validation_end")
+            if self._repeats_validation:
+                tracker.begin_moving("on_validation_end")
+            else:
+                tracker.owe_less(Owed.STEP_END)
         internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
-        mark = self.tracker.mark
-        if not self.tracker.moving and mark is not None and mark.point.owed is Owed.VALIDATION:
-            self.tracker.owe_less(Owed.STEP_END)
-            self.module_hook.is_coming("on_validation_end")
 
     def after_step(self) -> None:
+        if self._repeats_validation:
+            self._repeats_validation = False
+            self.tracker.keep_what_moved()
         self.tracker.owe_less(Owed.NEXT_BATCH)
 
-    def before_epoch_end(self) -> None:
+    @contextmanager
+    def ending_epoch(self) -> Iterator[None]:
         trainer, tracker = self.trainer, self.tracker
         if not internals.epoch_is_complete(trainer) and internals.is_stopping(trainer):
             tracker.stop()
@@ -361,8 +368,18 @@ class Run:
             tracker.take_changes(for_good=True)
             for feed in self.feeds:
                 feed.finish_epoch()
-        self._stand_ins = internals.flush_epoch_sums(trainer)
+        stand_ins = internals.flush_epoch_sums(trainer)
         self.seed("epoch end")
+        try:
+            yield
+        except Exception:
+            if self._resumed_at_epoch_end:
+                log.error(
+                    "lsamplers: this run resumed after the epoch's last batch, so on_train_epoch_end follows no "
+                    "training_step here. If it reduces a list that the steps fill, let it pass over an empty one."
+                )
+            raise
+        internals.drop_metrics(trainer, stand_ins)
 
     def epoch_hooks_ran(self) -> None:
         if not self.tracker.stopped:
@@ -370,7 +387,6 @@ class Run:
             self.tracker.set(Owed.EPOCH_PLATEAU, None)
 
     def after_epoch(self) -> None:
-        internals.drop_metrics(self.trainer, self._stand_ins)
         if not self.tracker.stopped:
             self.tracker.set(Owed.EPOCH_START, None)
         self.signals.poll()
@@ -396,17 +412,15 @@ class Run:
             checkpoint.update(loading)  # the optimizer and the counters are not restored yet
         elif (saved := self._saved()) is not None:
             checkpoint[KEY] = saved
-            if self._started and self.tracker.snapshot is not None:
+            if self._started and self.tracker.snapshot is not None and self.tracker.is_untouched():
                 self.tracker.snapshot.write_into(checkpoint)
 
     def _saved(self) -> State | None:
         if self._resume is not None:
             return self._resume.saved
-        if not hasattr(self, "tracker") or self.tracker.mark is None or not (self._started or self._ended_at):
+        if not (self._started or self._ended) or self.tracker.mark is None:
             return None
-        run = {
-            "data_seeds": self._data_seeds,
-            "step_seeds": self._step_seeds,
-        }
         hook = self.module_hook.owed()
-        return self.tracker.describe(run, hook and f"the LightningModule's {hook} had not run for the last step")
+        return self.tracker.describe(
+            self._seeds.state(), hook and f"the LightningModule's {hook} had not run for the last step"
+        )

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lsamplers import ranks
-from lsamplers.stored import State, check_format, check_seal, seal
+from lsamplers.stored import State, check_format, check_seal, digest, seal
 from lsamplers.trainer import internals
+from lsamplers.trainer.buffers import Buffers, Tensors, restore_tensors
 from lsamplers.trainer.feeds import Feeds, Marks
-from lsamplers.trainer.rewind import Buffers, Snapshot, Tensors, restore_tensors, shards_parameters
 from lsamplers.trainer.safe_point import Owed, SafePoint
+from lsamplers.trainer.snapshot import Snapshot
+from lsamplers.trainer.switches import Switches
 
 KEY = "lsamplers"
 _UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
@@ -37,6 +39,7 @@ class Tracker:
     def __init__(self, trainer: Any, feeds: Feeds) -> None:
         self.trainer, self.feeds = trainer, feeds
         self.buffers = Buffers(trainer.lightning_module)
+        self.switches = Switches(trainer.lightning_module)
         self.mark: _Mark | None = None
         self.moving = False  # the model may have changed since the mark, in a way that a resume repeats
         self.snapshot: Snapshot | None = None
@@ -44,7 +47,7 @@ class Tracker:
         self._frozen: State = {}
         self._clock: float | None = None
         self._takes_changes = False
-        self._final: tuple[Tensors, str | None, int] | None = None
+        self._final: tuple[Tensors, str | None, int, str] | None = None
 
     def set(self, owed: Owed, feeds: Marks | None) -> None:
         """The present is a safe point. A collective where ranks have state of their own."""
@@ -59,6 +62,8 @@ class Tracker:
                 report = self.feeds.report(feeds or self.feeds.marks()), _sum_states(sums) if watched else None
                 reports, all_sums = zip(*ranks.gather(report), strict=True)
                 gathered, sums_by_rank = self.feeds.receive(list(reports)), list(all_sums) if watched else []
+        if owed is not Owed.VALIDATION:
+            self.switches.look(modes=True)
         self.mark = _Mark(point, feeds, gathered, sums, sums_by_rank)
         self.moving, self.snapshot, self._takes_changes = False, None, point.inside_epoch
 
@@ -66,6 +71,10 @@ class Tracker:
         """Part of what the last step owed has been done."""
         if self.mark is not None and not self.moving and self.mark.point.inside_epoch:
             self.mark = replace(self.mark, point=internals.current_point(self.trainer, owed))
+
+    def keep_what_moved(self) -> None:
+        """The round of hooks since the mark is complete, and will not be repeated."""
+        self.moving, self.snapshot = False, None
 
     def begin_moving(self, hook: str | None = None) -> None:
         """What follows will be repeated by a resume: a step, or Lightning's round of `hook`."""
@@ -76,7 +85,7 @@ class Tracker:
             self._clock = internals.seconds_since_validation(self.trainer)
             self.moving = True
         if hook is not None and self.snapshot is None:
-            self.snapshot = Snapshot(self.trainer, hook)
+            self.snapshot = Snapshot(self.trainer, self.feeds.datamodule, hook)
 
     def take_changes(self, for_good: bool) -> None:
         if self.mark is not None and self.mark.feeds and self._takes_changes:
@@ -91,20 +100,30 @@ class Tracker:
             self._frozen = self._volatile()
             self.begin_moving("on_train_epoch_end")
             assert self.snapshot is not None
-            self.snapshot.keep_parameters()
+            self.snapshot.keep_model()
+            self.snapshot.keep_own_entries()
             self.stopped = True
 
-    def undo_hooks(self) -> None:
+    def undo_hooks(self, checkpoint: State | None) -> bool:
+        """Returns whether that was possible."""
         assert self.snapshot is not None
-        self.snapshot.restore()
+        unsharded = not internals.shards_parameters(self.trainer)
+        lost = unsharded and self.buffers.parameters_moved() and not self.snapshot.has_parameters()
+        self.snapshot.restore(checkpoint)
         restore_tensors(self.trainer.lightning_module, self.buffers.changed())
+        return not lost
 
     def finish(self) -> None:
         """Training is over. Whatever happens to the model from here on is the user's doing, and stays."""
         self.take_changes(for_good=True)
-        self._final = *self._rewound(), self.buffers.parameter_versions()
+        self._final = *self._rewound(), self.buffers.parameter_versions(), digest(self.feeds.datamodule.state_dict())
         if self.snapshot is not None:
-            self.snapshot.drop_parameters()
+            self.snapshot.drop_unchanged()
+
+    def is_untouched(self) -> bool:
+        """Whether the model and the DataModule are as training left them."""
+        now = self.buffers.parameter_versions(), digest(self.feeds.datamodule.state_dict())
+        return self._final is None or self._final[2:] == now
 
     def _rewound(self) -> tuple[Tensors, str | None]:
         """Tensors as they were at the mark, and why that is not enough."""
@@ -113,7 +132,7 @@ class Tracker:
         if not self.moving or self.mark is None:
             return {}, None
         tensors, snapshot, problem = self.buffers.changed(), self.snapshot, None
-        covered = shards_parameters(self.trainer) or (snapshot is not None and snapshot.has_parameters())
+        covered = internals.shards_parameters(self.trainer) or (snapshot is not None and snapshot.has_parameters())
         if self.trainer.global_step != self.mark.point.global_step:
             problem = "an optimizer had stepped in a batch that was not finished"
         elif not covered and self.buffers.parameters_moved():
@@ -130,7 +149,9 @@ class Tracker:
             "metrics": internals.callback_metrics(trainer, owed),
             "validation_due": owed is Owed.VALIDATION and internals.validation_is_scheduled(trainer),
             "seconds_since_validation": self._clock if self.moving else internals.seconds_since_validation(trainer),
-            "validation_interval": trainer.val_check_batch if isinstance(trainer.val_check_batch, int) else None,
+            "validation_interval": interval
+            if isinstance(interval := getattr(trainer, "val_check_batch", None), int)
+            else None,
             "loader_epochs": list(internals.loader_epochs(trainer)),
         }
 
@@ -145,6 +166,8 @@ class Tracker:
         assert mark is not None
         if mark.feeds is None:
             self.feeds.refresh(strict=False)
+        if not self.moving and self._final is None:
+            self.switches.look(modes=False)
         tensors, moved = self._rewound()
         state = {
             **run,
@@ -154,7 +177,8 @@ class Tracker:
             "stopped": self.stopped,
             "sums": mark.sums_by_rank or [_sum_states(mark.sums)],
             "tensors": tensors,
-            "inexact": problem or moved,
+            "switches": dict(self.switches.changed),
+            "inexact": problem or moved or self.feeds.unreported(mark.feeds or {}),
         }
         return reseal(state)
 

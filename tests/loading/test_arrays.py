@@ -12,6 +12,8 @@ TENSORS = TensorDataset(torch.arange(60.0).view(10, 2, 3).transpose(1, 2), torch
 COLUMNS = {
     "array": np.arange(20, dtype=np.float32).reshape(10, 2),
     "tensor": torch.arange(10),
+    "tokens": torch.arange(10).to(torch.uint16),
+    "big_endian": np.arange(10, dtype=">i4"),
     "floats": [index / 2 for index in range(10)],
     "text": list("abcdefghij"),
     "series": pd.Series(range(10), index=range(10, 0, -1)),

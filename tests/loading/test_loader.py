@@ -320,3 +320,38 @@ def test_ranks_agree_on_an_order_and_keep_the_relation_of_their_seeds(shared_see
     )
     assert (first[0][1:] == second[0][1:]) == shared_seed and state_0 == state_1
     assert first[0][0][0][1:] != second[0][0][0][1:]
+
+
+@pytest.mark.parametrize("sampler", [data.RandomSampler(range(4)), ls.RandomSampler(4)])
+def test_growth_does_not_widen_what_a_sampler_was_built_over(sampler):
+    loader = ResumableLoader(Augmented(10), 2, sampler=sampler)
+    indices(loader)
+    loader.dataset.targets += [0] * 5
+    assert sorted(indices(loader)) == [0, 1, 2, 3]
+
+
+def test_growth_inside_an_epoch_does_not_hide_another_split():
+    first = ResumableLoader(data.Subset(range(99), list(range(10))), 2)
+    steps(first, 2)
+    first.dataset.indices += range(10, 20)
+    with pytest.raises(StateMismatchError):
+        ResumableLoader(data.Subset(range(99), list(range(50, 70))), 2).load_state_dict(first.state_dict())
+
+
+def test_indices_at_and_skip_see_changes_made_between_epochs():
+    loader = ResumableLoader(Augmented(10), 2, shuffle=True)
+    indices(loader)
+    loader.batch_size = 4
+    with pytest.raises(ValueError, match="batch size"):
+        loader.indices_at(0, 1)
+    loader.dataset.targets += [0] * 10
+    skipped = loader.indices_at(1, 0)
+    loader.skip(1)
+    assert sorted(skipped + indices(loader)) == list(range(20))
+
+
+def test_batch_size_that_an_order_depends_on_cannot_change_inside_an_epoch():
+    loader = ResumableLoader(Augmented(), 4, sampler=ls.MPerClassSampler("targets", 2))
+    steps(loader, 1)
+    with pytest.raises(ValueError, match="inside an epoch"):
+        loader.batch_size = 6

@@ -141,7 +141,7 @@ def test_workers_generators_keep_their_relation():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"num_workers": 2}, "workers"), ({"batch_size": 5}, "batch_size"), ({"rank": 0, "world_size": 2}, "world_size")],
+    [({"num_workers": 1}, "workers"), ({"batch_size": 5}, "batch_size"), ({"rank": 0, "world_size": 2}, "world_size")],
 )
 def test_another_way_of_dealing_is_a_mismatch(options, message):
     first = ResumableLoader(Stream(), 4)
@@ -188,3 +188,49 @@ def test_hugging_face_stream_resumes(tmp_path, workers, shuffle):
     second.load_state_dict(stored(first.state_dict()))
     assert before + ids(second) == whole and sorted(whole) == sorted(ids(second)) == list(range(120))
     assert (whole != sorted(whole)) == shuffle
+
+
+class Reshuffling(Seekable):
+    passes = 0
+
+    def __iter__(self):
+        order = np.random.RandomState(self.passes).permutation(self.size)
+        yield from (torch.tensor([order[int(item[0])], item[1]]) for item in super().__iter__())
+        self.passes += 1
+
+    def state_dict(self):
+        return {**super().state_dict(), "passes": self.passes}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.passes = state["passes"]
+
+
+@pytest.mark.parametrize("done", [0, 5, 40])
+@pytest.mark.parametrize("epoch_size", [None, 100])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_trusted_state_carries_what_a_stream_counts_across_passes(options, epoch_size, done):
+    first, second = (
+        ResumableLoader(
+            Reshuffling(100), 2, sampler=epoch_size and StreamSampler(epoch_size), trust_stream_state=True, **options
+        )
+        for _ in "ab"
+    )
+    steps(first), steps(first, done)
+    second.load_state_dict(stored(first.state_dict()))
+    assert [steps(second), steps(second)] == [steps(first), steps(first)]
+
+
+def test_stream_that_has_become_shorter_is_noticed():
+    first, second = ResumableLoader(Stream(40), 4), ResumableLoader(Stream(10), 4)
+    steps(first, 6)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(StateMismatchError, match="ends before batch 6"):
+        steps(second)
+
+
+def test_set_epoch_moves_a_cut_stream():
+    loader = ResumableLoader(Stream(), 2, sampler=StreamSampler(5))
+    for epoch in (2, 1):
+        loader.set_epoch(epoch)
+        assert indices(loader) == list(range(5 * epoch, 5 * epoch + 5))

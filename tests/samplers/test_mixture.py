@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
 from lsamplers import BatchSampler, MixtureSampler, ResumableLoader
 
@@ -80,3 +80,23 @@ def test_ten_billion_samples_need_little_memory():
 def test_bad_sources_are_clear_errors(sizes, weights, message):
     with pytest.raises(ValueError, match=message):
         MixtureSampler(sizes, weights)
+
+
+def test_what_an_epoch_leaves_unread_comes_in_the_next():
+    def make():
+        return BatchSampler(MixtureSampler([50, 50], epoch_size=20, seed=0), 8, drop_last=True)
+
+    sampler, order = make(), []
+    for _ in range(12):
+        order += [index for batch in sampler for index in batch] + sampler.next(1)[0]
+        sampler.reset()
+        sampler, state = make(), sampler.state_dict()
+        sampler.load_state_dict(state)
+    check_passes(order, [50, 50])
+
+
+def test_a_concat_dataset_gives_its_sizes_and_another_dataset_is_refused():
+    parts = ConcatDataset([[(0, 0)] * 3, [(0, 0)] * 4])
+    assert sorted(MixtureSampler(parts)) == list(range(7))
+    with pytest.raises(ValueError, match="one size per source"):
+        MixtureSampler(Subset(parts, [0]))

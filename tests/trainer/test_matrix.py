@@ -94,10 +94,21 @@ def growing_in(hook):
     return Grows
 
 
+class Unhooked(Net):
+    on_validation_end = L.LightningModule.on_validation_end
+
+
 SETTINGS = {
     "no_validation": {"limit_val_batches": 0},
     "validation_per_epoch": {},
     "validation_inside_epochs": {"val_check_interval": 3},
+    "no_validation_hook": {
+        "val_check_interval": 3,
+        "model": partial(
+            Unhooked,
+            lambda *given: {"scheduler": plateau(*given), "monitor": "val_loss", "interval": "step", "strict": False},
+        ),
+    },
     "validation_by_fraction": {"val_check_interval": 0.5},
     "validation_across_epochs": {"val_check_interval": 5, "check_val_every_n_epoch": None},
     "validation_every_2_epochs": {"check_val_every_n_epoch": 2},

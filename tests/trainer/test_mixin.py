@@ -1,6 +1,8 @@
 import logging
 import pickle
+import subprocess
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 import lsamplers as ls
 from lsamplers import ResumableLoader, ResumableMixin, StateMismatchError
 from lsamplers.trainer import internals
+from tests.loading.test_streams import Reshuffling
 from tests.trainer.lab import (
     QUIET,
     Crash,
@@ -26,7 +29,7 @@ from tests.trainer.lab import (
     shuffled,
     train,
 )
-from tests.trainer.test_matrix import crash, on_call
+from tests.trainer.test_matrix import Growing, crash, decay, on_call, plateau, scheduled
 
 ALL = list(range(30))
 
@@ -73,6 +76,7 @@ LOADERS = {
     "simple_batch": lambda d: DataLoader(d, batch_sampler=ls.SimpleBatchSampler(8, 2)),
     "weighted": lambda d: DataLoader(d, 4, sampler=ls.WeightedSampler("weights", replacement=False)),
     "mixture": lambda d: DataLoader(data.ConcatDataset([d, Noisy(6)]), 4, sampler=ls.MixtureSampler(weights=[1, 1])),
+    "mixture_drop_last": lambda d: DataLoader(d, 4, sampler=ls.MixtureSampler([20, 10], [1, 1]), drop_last=True),
     "bucket": lambda d: DataLoader(d, batch_sampler=ls.BucketSampler("lengths", max_tokens=70)),
     "torch_weighted": lambda d: DataLoader(d, 4, sampler=data.WeightedRandomSampler(d.weights, 30)),
     "torch_subset": lambda d: DataLoader(d, 4, sampler=data.SubsetRandomSampler(range(3, 30))),
@@ -246,14 +250,41 @@ def test_validation_with_a_sampler_of_ours_is_whole_after_the_sanity_check():
     assert train(Validating, max_epochs=1).data.val.read == [*range(8), *range(20)]
 
 
-def test_second_fit_continues_inside_the_epoch():
-    model = partial(Net, momentum=0)  # Lightning builds a new optimizer for every fit
-    whole, first = train(model=model, max_steps=20), train(model=model, max_steps=11)
+@pytest.mark.parametrize("steps", [8, 11])
+def test_second_fit_continues_the_first(steps):
+    model = scheduled(decay, interval="step")
+    whole, first = train(model=model, max_steps=20), train(model=model, max_steps=steps)
+    L.Trainer(**QUIET).validate(Net(), datamodule=first.data, verbose=False)
     first.trainer.fit_loop.epoch_loop.max_steps = 20
     first.trainer.fit(first.model, datamodule=first.data)
     assert first.model.seen == whole.model.seen and torch.equal(
         first.model.layers[0].weight, whole.model.layers[0].weight
     )
+
+
+def test_second_fit_after_an_exception_repeats_the_step():
+    first = train(model=partial(Net, at={"step": on_call(12, crash)}), raises=Crash)
+    first.trainer.fit(first.model, datamodule=first.data)
+    assert first.events == train().events
+
+
+@pytest.mark.parametrize("methods", [{}, {"__len__": lambda stream: stream.size}])
+def test_trusted_stream_that_counts_its_passes_resumes(methods):
+    def collate(rows):
+        return {"index": torch.stack(rows)[:, 0].long(), "x": torch.stack(rows)[:, 1:].repeat(1, 4)}
+
+    stream = type("Stream", (Reshuffling,), methods)
+    assert_resumes(
+        (3, 8, 11, 16),
+        data=with_loader(lambda _: DataLoader(stream(32), 4, collate_fn=collate), trust_stream_state=True),
+    )
+
+
+def test_second_fit_with_another_learning_rate_gets_its_new_optimizer():
+    first = train(max_steps=11)
+    first.trainer.fit_loop.epoch_loop.max_steps, first.model.lr = 12, 0.002
+    first.trainer.fit(first.model, datamodule=first.data)
+    assert first.events[-1].learning_rates == (0.002,)
 
 
 @pytest.mark.parametrize("as_callback", [False, True])
@@ -399,3 +430,151 @@ def test_missing_private_name_names_the_tested_versions(monkeypatch):
     monkeypatch.setitem(internals._NEEDED, "fit_loop.", "_renamed_upstream")
     with pytest.raises(RuntimeError, match=r"_renamed_upstream.*2\.4, 2\.5 and 2\.6"):
         train()
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_an_attribute_that_both_loaders_use_never_leaks_validation_data(sanity_steps):
+    class Sharing(Data):
+        def loader(self, indices, batch_size):
+            self.dataset, self.batch_size = data.Subset(Noisy(50), indices), batch_size
+            return shuffled(self.dataset, self.batch_size)
+
+        def train_dataloader(self):
+            return self.loader(range(30), 4)
+
+        def val_dataloader(self):
+            return self.loader(range(30, 50), 10)
+
+    outcome = train(Sharing, num_sanity_val_steps=sanity_steps)
+    assert [sorted(outcome.epoch(epoch)) for epoch in range(3)] == [ALL] * 3 and len(outcome.model.seen) == 24
+
+
+def test_a_split_that_setup_redoes_while_training_is_not_taken_up():
+    def split_again(trainer):
+        trainer.datamodule.dataset = data.Subset(Noisy(50), range(20, 50))
+
+    assert sorted(train(model=partial(Net, at={"epoch_end": split_again})).epoch(2)) == ALL
+
+
+@pytest.mark.parametrize("hook", ["batch_end", "epoch_end"])
+def test_another_trainer_may_validate_with_the_same_datamodule_meanwhile(hook):
+    def validate(trainer):
+        L.Trainer(**QUIET).validate(Net(), datamodule=trainer.datamodule, verbose=False)
+
+    assert train(model=partial(Net, at={hook: on_call(2, validate)})).model.seen == train().model.seen
+
+
+def test_saving_after_evaluating_other_data_keeps_the_state_and_later_changes():
+    first = train(Growing, max_steps=11)
+    first.trainer.validate(first.model, datamodule=Data(), verbose=False)
+    first.trainer.save_checkpoint("saved.ckpt")
+    assert_continues(train(), first, train(Growing, resume="saved.ckpt"))
+    first = train(Growing, max_steps=11)
+    first.data.dataset.size = 77
+    first.trainer.save_checkpoint("saved.ckpt")
+    assert torch.load("saved.ckpt", weights_only=True)["Growing"] == {"size": 77}
+
+
+class Cooling(Net):
+    heat = 1.0
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        self.heat *= 0.5
+        for state in self.trainer.optimizers[0].state.values():
+            state["momentum_buffer"].zero_()
+
+    def loss(self, batch):
+        loss, indices = super().loss(batch)
+        return loss * self.heat, indices
+
+    def on_train_epoch_end(self):
+        self.heat *= 1.5
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["heat"] = self.heat
+
+    def on_load_checkpoint(self, checkpoint):
+        self.heat = checkpoint.pop("heat")
+
+
+def test_what_epoch_hooks_do_to_saved_attributes_and_the_optimizer_counts_once():
+    whole, first = assert_resumes(model=Cooling), train(model=Cooling, max_steps=11)
+    first.trainer.save_checkpoint("saved.ckpt")
+    assert_continues(whole, first, train(model=Cooling, resume="saved.ckpt"))
+
+
+@pytest.mark.parametrize("kind", ["MeanMetric", "CatMetric"])
+def test_plateau_on_a_torchmetrics_object_resumes(kind):
+    import torchmetrics
+
+    class Measuring(Net):
+        def __init__(self):
+            super().__init__(lambda *given: {"scheduler": plateau(*given), "monitor": "measured"})
+            base = getattr(torchmetrics, kind)
+            self.metric = type("Mean", (base,), {"compute": lambda metric: base.compute(metric).mean()})()
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.metric.update(loss.detach())
+            self.log("measured", self.metric, on_step=False, on_epoch=True)
+            return loss
+
+    assert_resumes((3, 8), model=Measuring)
+
+
+def test_fine_tuning_resumes_with_its_layers_unfrozen():
+    class Thawing(L.callbacks.BaseFinetuning):
+        def freeze_before_training(self, model):
+            self.freeze(model.layers[:3], train_bn=False)
+
+        def finetune_function(self, model, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(model.layers[:3], optimizer)
+
+    class Tuned(Net):
+        def configure_callbacks(self):
+            return Thawing()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.layers[-1].parameters(), 0.01, momentum=0.9)
+
+    assert_resumes((3, 11, 19), model=Tuned)
+
+
+def test_the_best_checkpoint_exists_when_the_modules_validation_hook_runs():
+    class Copying(Net):
+        def on_validation_end(self):
+            assert self.trainer.sanity_checking or Path(self.trainer.checkpoint_callback.best_model_path).is_file()
+
+    assert train(model=Copying, callbacks=[L.callbacks.ModelCheckpoint(".", save_on_train_epoch_end=False)]).saved_after
+
+
+def test_hook_that_needs_a_step_gets_an_explanation(caplog):
+    model = partial(Net, at={"epoch_end": lambda trainer: trainer.lightning_module.seen[-1]})
+    interrupted(8, model=model)
+    logging.getLogger("lightning.pytorch.lsamplers").addHandler(caplog.handler)
+    train(model=model, resume="saved.ckpt", raises=IndexError)
+    assert "pass over an empty one" in caplog.text
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated():
+    def start_and_stop(_):
+        child = subprocess.Popen(["sleep", "20"])
+        child.terminate()
+        assert child.wait(5) < 0
+
+    assert train(with_loader(lambda d: shuffled(d, num_workers=1, worker_init_fn=start_and_stop)), max_epochs=1).epoch(
+        0
+    )
+
+
+def test_no_training_batches_is_no_error():
+    assert train(limit_train_batches=0).model.seen == []
+
+
+def test_subclass_keeps_its_attributes_and_may_not_have_another_length():
+    named = type("Named", (DataLoader,), {"name": "mine"})
+    assert train(with_loader(lambda d: named(d, 4)), max_epochs=1).trainer.train_dataloader.name == "mine"
+    with pytest.raises(ValueError, match="own __len__"):
+        train(with_loader(lambda d: type("Short", (DataLoader,), {"__len__": lambda _: 2})(d, 4)))
