@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader
@@ -57,6 +58,7 @@ class Workers:
 
     def __init__(self, dataset: Any, batched: bool, options: dict[str, Any], shielded: bool) -> None:
         self._requests = _Requests()
+        self._iterators: WeakSet[Any] = WeakSet()
         order: dict[str, Any] = (
             {"batch_sampler": self._requests} if batched else {"sampler": self._requests, "batch_size": None}
         )
@@ -69,12 +71,15 @@ class Workers:
     def fetch(self, requests: Iterable[Any], seed: int) -> Iterator[Any]:
         self._requests.pending = requests
         self._generator.manual_seed(seed)
-        return iter(self._loader)
+        iterator = iter(self._loader)
+        self._iterators.add(iterator)
+        return iterator
 
     def stop(self) -> None:
-        if (iterator := self._loader._iterator) is not None:
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
-            self._loader._iterator = None
+        """Also workers that do not persist, whose iterator a traceback may be keeping alive."""
+        for iterator in self._iterators if self._loader.num_workers else ():
+            iterator._shutdown_workers()
+        self._loader._iterator = None
 
 
 def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:

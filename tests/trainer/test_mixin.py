@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import pickle
 import subprocess
 from functools import partial
@@ -567,6 +568,12 @@ def test_a_program_that_a_worker_starts_can_be_terminated():
     assert train(with_loader(lambda d: shuffled(d, num_workers=1, worker_init_fn=start_and_stop)), max_epochs=1).epoch(
         0
     )
+
+
+def test_no_worker_outlives_an_exception_in_the_loader():
+    before = set(multiprocessing.active_children())
+    outcome = train(with_loader(lambda _: shuffled(Noisy(30, lambda index: index == 5), num_workers=2)), raises=Crash)
+    assert outcome.error.__traceback__ and set(multiprocessing.active_children()) <= before
 
 
 def test_no_training_batches_is_no_error():

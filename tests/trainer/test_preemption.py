@@ -168,7 +168,7 @@ class Recording(Net):
 
 if __name__ == "__main__":
     resume = sys.argv[2] != "whole"
-    L.seed_everything(resume)
+    L.seed_everything(int(resume))
     saver = L.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1 * (not resume))
     trainer = L.Trainer(max_epochs=2, strategy=sys.argv[1], devices=2, callbacks=[saver], **QUIET)
     trainer.fit(Recording(), datamodule=Data(), ckpt_path="step=2.ckpt" if resume else None)
