@@ -20,6 +20,7 @@ GROUPS = {
         sampling.classes,
         sampling.mixing,
         sampling.bucketing,
+        sampling.scaling,
         loading.loaders,
         loading.resuming,
         training.training,

@@ -196,3 +196,20 @@ def bucketing(folder: Path | None) -> Iterator[Case]:
             )
     many = RANDOM.lognormal(4, 0.5, 10**7).astype(int)
     yield Case("first batch, 10^7 lengths (total)", Side(lambda: ls.BucketSampler(many, max_tokens=4096).next(1)))
+
+
+def scaling(_: Path | None) -> Iterator[Case]:
+    """Each sampler beside itself at a tenth of the size. Growing by half is a ratio of 0.67."""
+    numbers, weights = RANDOM.integers(1, 10**4, 10**7), RANDOM.random(10**7)
+    makers = {
+        "shuffled": shuffled,
+        "weighted": lambda size: ls.WeightedSampler(weights[:size]),
+        "weighted without replacement": lambda size: ls.WeightedSampler(weights[:size], replacement=False),
+        "m per class, by classes": lambda size: ls.MPerClassSampler(numbers[:size], 4, 128, size),
+        "m per class, by samples": lambda size: ls.MPerClassSampler(numbers[:size], 4, 128, size, balance="samples"),
+        "mixture": lambda size: ls.MixtureSampler([size // 10] * 10),
+        "buckets": lambda size: ls.BucketSampler(numbers[:size], batch_size=32),
+    }
+    for name, make in makers.items():
+        large, small = (Side(lambda make=make, size=size: drain(make(size)), size) for size in (10**7, 10**6))
+        yield Case(f"{name}, 10^7 samples", large, "at 10^6", small, 0.67)

@@ -91,6 +91,17 @@ def fit_case(
     )
 
 
+class Idle(nn.Module):
+    """ResNet-18's parameters and buffers with none of its arithmetic, which leaves what a step spends on them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unused, self.head = resnet18(), nn.Linear(64, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(x)
+
+
 def training(_: Path | None) -> Iterator[Case]:
     def mlp() -> nn.Module:
         return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
@@ -98,6 +109,7 @@ def training(_: Path | None) -> Iterator[Case]:
     tensors = data.TensorDataset(torch.randn(200_000, 64), torch.randint(10, (200_000,)))
     yield fit_case("small MLP on tensors, batches of 1,024", mlp, tensors, 1024, 2, 6)
     yield fit_case("small MLP on an ordinary dataset, batches of 32", mlp, Ordinary(8000), 32, None, 6)
+    yield fit_case("ResNet-18's buffers without its arithmetic", Idle, data.Subset(tensors, range(1500)), 1, None, 6)
     yield fit_case(
         "ResNet-18 on an ordinary dataset, batches of 32", resnet18, Ordinary(640, (3, 32, 32)), 32, 0.98, 45
     )

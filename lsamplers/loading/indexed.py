@@ -69,6 +69,11 @@ class IndexedReader(Reader):
     def was_resized(self) -> bool:
         return self._data is None or self._data[0] != len(self.dataset)
 
+    def looks_changed(self) -> bool:
+        """A quick test for whether `refresh` could change the order."""
+        waiting = self.batches.next_batch_size != self._cut_batch_size
+        return waiting or self.was_resized() or self.watch is not None or self.counted is not None
+
     def refresh(self, force: bool = False) -> None:
         sampler = self.sampler
         if self.watch is not None:
@@ -166,10 +171,12 @@ class IndexedReader(Reader):
     def skip(self, batches: int) -> None:
         self.sampler.move_to(self.sampler.epoch, self.batches.advance(self.sampler.cursor, batches))
 
+    def _may_end_early(self) -> bool:
+        return self.sampler.managed or self.batches.sharding().tail in (Tail.DROP, Tail.TRIM)
+
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         sampler, since = self.sampler, self._cut_since
         changing = sampler.waiting_reset() is not None or self.batches.next_batch_size != self.batch_size
-        cut_short = sampler.managed or self.batches.sharding().tail in (Tail.DROP, Tail.TRIM)
         if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
             reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
         elif epoch < sampler.ordered_since:
@@ -180,7 +187,7 @@ class IndexedReader(Reader):
             reason = f"the batch size or the ranks were different before batch {since.batch} of epoch {since.epoch}"
         elif epoch > sampler.epoch and (changing or self.was_resized()):
             reason = "a change is waiting for the next epoch"
-        elif epoch > sampler.epoch and cut_short and isinstance(sampler, MixtureSampler):
+        elif epoch > sampler.epoch and isinstance(sampler, MixtureSampler) and self._may_end_early():
             reason = "a mixture carries on from wherever this epoch ends"
         elif batch >= self.length():
             reason = f"an epoch has {self.length()} batches"

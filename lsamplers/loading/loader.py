@@ -202,7 +202,7 @@ class ResumableLoader:
     def __len__(self) -> int:
         if not self.reader.sampler.managed:
             self._take_place()
-            if isinstance(self.reader, IndexedReader) and self.reader.was_resized():
+            if isinstance(self.reader, IndexedReader) and self.reader.looks_changed():
                 self.reader.refresh()
         if (length := self.reader.length()) is None:
             raise TypeError("This loader has no length, because its stream has none.")
@@ -273,7 +273,8 @@ class ResumableLoader:
         """This rank's samples in any batch, past or to come. Raises `ValueError` where they cannot be computed."""
         if not isinstance(self.reader, IndexedReader):
             raise ValueError("A stream has no indices.")
-        self.reader.refresh()
+        if self.reader.looks_changed():
+            self.reader.refresh()
         return self.reader.indices_at(whole_number("epoch", epoch), whole_number("batch", batch))
 
     # Saving

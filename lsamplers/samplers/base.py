@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from operator import length_hint
 from typing import Any, ClassVar, TypeVar
@@ -24,6 +24,9 @@ S = TypeVar("S", bound="ResumableSampler")
 Items = Indices | list[Indices]
 
 BLOCK = 16384  # indices computed at once: enough to hide NumPy's cost per call, and few enough for the CPU's cache
+
+
+_recent_keys = lru_cache(maxsize=64)(derive_key)
 
 
 def read_size(name: str, size: int | Sized | None) -> int | None:
@@ -81,7 +84,7 @@ class ResumableSampler(Sampler[Any]):
         """Check `self.columns` and build tables from them. Assign new attributes; never change arrays in place."""
 
     def key(self, *parts: int | str) -> int:
-        return derive_key(self._seed, *parts)
+        return _recent_keys(self._seed, *parts)
 
     def settings(self) -> State:
         found = {name: vars(self)[name] for name in _setting_names(type(self).__init__) if name in vars(self)}

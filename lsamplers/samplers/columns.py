@@ -1,6 +1,8 @@
 """Reading labels, weights and lengths as users hold them."""
 
+import array
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -58,17 +60,20 @@ def as_array(values: Any) -> Array:
 
 
 def as_indices(values: Any) -> Indices:
-    return np.fromiter(values, np.int64, len(values)) if isinstance(values, list) else as_array(values).astype(np.int64)
+    if isinstance(values, list):
+        with suppress(OverflowError):  # twice as fast as any other way, but not for negative numbers
+            return np.frombuffer(array.array("Q", values), np.int64)
+    return as_array(values).astype(np.int64)
 
 
 def flat_array(name: str, values: Any) -> Array:
     try:
-        array = as_array(values)
+        result = as_array(values)
     except ValueError as error:
         raise ValueError(f"{name} must hold one value per sample, but its rows differ in length.") from error
-    if array.ndim != 1 or not array.size:
-        raise ValueError(f"{name} must be one-dimensional and not empty, but has shape {array.shape}.")
-    return array
+    if result.ndim != 1 or not result.size:
+        raise ValueError(f"{name} must be one-dimensional and not empty, but has shape {result.shape}.")
+    return result
 
 
 def numbered(values: Array) -> tuple[Array, Indices]:

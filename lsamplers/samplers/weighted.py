@@ -49,14 +49,8 @@ class WeightedSampler(ResumableSampler):
         self._positive = int(np.count_nonzero(weights))
         self._ranked: dict[int, Indices] = {}
         if self.replacement:
-            # Sample i owns the 62-bit numbers from ends[i - 1] to ends[i]. The guide says where to start looking.
-            total = (weights / weights.max()).cumsum()
-            total /= total[-1]
-            total *= 2.0**62
-            self._ends = total.astype(np.int64)
             self._shift = 62 - len(weights).bit_length()
-            first_slice_beyond = np.bincount((self._ends + (2**self._shift - 1)) >> self._shift)
-            self._guide = first_slice_beyond.cumsum(dtype=np.min_scalar_type(-len(weights) - 1))
+            self._ends, self._guide = _tables(weights, self._shift)
         elif self.epoch_size is not None and self.epoch_size > self._positive:
             raise ValueError(
                 f"epoch_size is {self.epoch_size:,}, but only {self._positive:,} weights are positive. "
@@ -85,17 +79,32 @@ class WeightedSampler(ResumableSampler):
         return super().order_check() if self.replacement else _race(self.columns["weights"][:64], self.key("check"))
 
 
+def _tables(weights: Floats, shift: int) -> tuple[Indices, NDArray[Any]]:
+    """Sample i owns the 62-bit numbers from ends[i - 1] to ends[i]. The search begins at guide[number >> shift]."""
+    total = weights / weights.max()
+    np.cumsum(total, out=total)
+    # Block by block and in place, because fresh memory costs more than the arithmetic.
+    whole, ends = float(total[-1]), total.view(np.int64)
+    guide, filled = np.empty(2 ** (62 - shift), np.min_scalar_type(-len(weights) - 1)), 0
+    for start in range(0, len(weights), BLOCK):
+        ends[start : start + BLOCK] = block = (total[start : start + BLOCK] / whole * 2.0**62).astype(np.int64)
+        beyond = (block + (2**shift - 1)) >> shift
+        guide[filled : beyond[-1]] = start + np.bincount(beyond - filled).cumsum()[:-1]
+        filled = beyond[-1]
+    return ends, guide
+
+
 def _race(weights: Floats, key: int) -> Indices:
     """Samples by exponential waiting time over weight, which is the order of draws without replacement."""
     index_mask = 2 ** len(weights).bit_length() - 1
-    largest, parts = weights.max(), []
+    largest, ranked, filled = weights.max(), np.empty(np.count_nonzero(weights), np.int64), 0
     for start in range(0, len(weights), BLOCK):
         samples = start + np.flatnonzero(weights[start : start + BLOCK])
         with np.errstate(over="ignore", divide="ignore"):
             times = _exponential(random_bits(key, samples)) / (weights[samples] / largest)
         # Positive floats sort like their bits, whose lowest make room for the index.
-        parts.append(times.view(np.int64) & ~index_mask | samples)
-    ranked = np.concatenate(parts)
+        ranked[filled : filled + len(samples)] = times.view(np.int64) & ~index_mask | samples
+        filled += len(samples)
     ranked.sort()
     ranked &= index_mask
     return ranked
