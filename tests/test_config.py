@@ -201,6 +201,11 @@ def test_damaged_config_is_refused_or_means_what_it_says(data):
 
 
 def test_datasets_stay_out_of_the_checkpoint_and_missing_ones_are_skipped():
-    train(lambda: ResumableDataModule(Noisy(30), batch_size=4), callbacks=[Saver(3)], raises=Crash)
-    assert torch.load("saved.ckpt", weights_only=True)["global_step"] == 3
+    class Saving(ResumableDataModule):
+        def __init__(self, samples, batch_size):
+            super().__init__(samples, batch_size=batch_size)
+            self.save_hyperparameters()
+
+    train(lambda: Saving(Noisy(30), 4), callbacks=[Saver(3)], raises=Crash)
+    assert torch.load("saved.ckpt", weights_only=True)["datamodule_hyper_parameters"] == {"batch_size": 4}
     assert not re.search(b"Noisy", Path("saved.ckpt").read_bytes())

@@ -28,7 +28,7 @@ class First(_Ours):
             run.receive_checkpoint(checkpoint)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        hparams.drop_samplers(checkpoint)
+        hparams.drop_samplers(checkpoint, trainer.datamodule)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if run := internals.training_run(trainer):

@@ -79,6 +79,10 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         datasets = {"train": train, "val": val, "test": test, "predict": predict}
         return build_from_config(cls, source, overrides, datasets)
 
+    @property
+    def _unsaved_datasets(self) -> list[Any]:
+        return [dataset for dataset in (self.train, self.val, self.test, self.predict) if dataset is not None]
+
     def _training_loader(self) -> ResumableLoader:
         by_default = self.sampler is None and not isinstance(self.train, IterableDataset)
         return ResumableLoader(

@@ -14,14 +14,15 @@ from lsamplers.stored import State
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-def drop_samplers(checkpoint: State) -> None:
-    """As if they were named in `ignore`. Their state is saved elsewhere."""
+def drop_samplers(checkpoint: State, datamodule: Any) -> None:
+    """As if they were named in `ignore`; their state is saved elsewhere. So too the datasets of our own DataModule."""
+    datasets = getattr(datamodule, "_unsaved_datasets", ())
     for key in _KEYS:
         if type(checkpoint.get(key)) is dict:
             checkpoint[key] = {
                 name: value
                 for name, value in checkpoint[key].items()
-                if not _holds(value, ResumableSampler | ResumableLoader)
+                if not _holds(value, ResumableSampler | ResumableLoader) and not any(value is each for each in datasets)
             }
 
 
