@@ -350,7 +350,8 @@ class Run:
                 tracker.begin_moving("on_validation_end")
             else:
                 tracker.owe_less(Owed.STEP_END)
-        internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
+        if not self._repeats_validation:  # which must stay due until then
+            internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
 
     def after_step(self) -> None:
         if self._repeats_validation:

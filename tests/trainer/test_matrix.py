@@ -113,6 +113,7 @@ SETTINGS = {
     "validation_across_epochs": {"val_check_interval": 5, "check_val_every_n_epoch": None},
     "validation_every_2_epochs": {"check_val_every_n_epoch": 2},
     "validation_by_time": {"val_check_interval": timedelta(seconds=2500)},
+    "by_time_without_hook": {"val_check_interval": timedelta(seconds=2500), "model": Unhooked},
     "max_steps": {"max_steps": 21, "max_epochs": -1},
     "accumulation": {"accumulate_grad_batches": 3},
     "validation_inside_accumulation": {"accumulate_grad_batches": 3, "val_check_interval": 2},
