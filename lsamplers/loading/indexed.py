@@ -180,9 +180,7 @@ class IndexedReader(Reader):
         if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
             reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
         elif epoch < sampler.ordered_since:
-            reason = (
-                f"the size, the arrays or a mixture's positions were different before epoch {sampler.ordered_since}"
-            )
+            reason = f"the size, arrays, seed or mixture positions were different before epoch {sampler.ordered_since}"
         elif (epoch, batch) < since[:2]:
             reason = f"the batch size or the ranks were different before batch {since.batch} of epoch {since.epoch}"
         elif epoch > sampler.epoch and (changing or self.was_resized()):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lsamplers import ranks
 from lsamplers.errors import StateMismatchError, flag, one_of, whole_number
-from lsamplers.loading import loader_state
+from lsamplers.loading import loader_state, side_by_side
 from lsamplers.loading.arguments import Arguments, indexed_reader, stream_reader
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.loading.reader import Reader
@@ -227,10 +227,11 @@ class ResumableLoader:
         self._begin_epoch()
         epoch, seed = self.epoch, own_seed(self.step_seeds, self.rank)
         sampler, replay_rng = reader.sampler, reader.replay_rng
-        for batch in reader.read():
-            if replay_rng:
-                seed_step(derive_key(seed, epoch, sampler.cursor))
-            yield batch
+        with side_by_side.being_read(reader, self.generator):
+            for batch in reader.read():
+                if replay_rng:
+                    seed_step(derive_key(seed, epoch, sampler.cursor))
+                yield batch
         if self.epoch == epoch:
             reader.finish_epoch()
             if replay_rng:
@@ -239,6 +240,7 @@ class ResumableLoader:
     def _begin_epoch(self) -> None:
         reader = self.reader
         self._take_place()
+        side_by_side.catch_up(reader)
         reader.refresh()
         together = reader.world_size == ranks.process_count() > 1
         if together and not self._seeds_agreed:
@@ -251,6 +253,7 @@ class ResumableLoader:
                 f"seed is None, but world_size={reader.world_size} covers only some of the {ranks.process_count()} "
                 "processes, so they cannot agree on one. Pass a seed."
             )
+        side_by_side.set_apart(reader, self.generator)
         if together and isinstance(reader, IndexedReader) and not reader.per_rank:
             reader.require_agreement("the loader")
         reader.begin_epoch(together)
