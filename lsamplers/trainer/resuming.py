@@ -12,8 +12,7 @@ from lsamplers.trainer import internals
 from lsamplers.trainer.buffers import restore_tensors
 from lsamplers.trainer.feeds import Feeds
 from lsamplers.trainer.safe_point import Owed, SafePoint
-from lsamplers.trainer.switches import Switches
-from lsamplers.trainer.tracker import reseal
+from lsamplers.trainer.tracker import Tracker, reseal
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
 
@@ -46,7 +45,7 @@ class Resume:
         built = None if self.saved is None or self.reloads() else self.saved["loader_epochs"][0]
         return self.point.epoch if built is None else int(built)
 
-    def restore_trainer(self, switches: Switches) -> None:
+    def restore_trainer(self, tracker: Tracker) -> None:
         trainer, saved = self.trainer, self.saved
         if saved is None:
             self.point = internals.point_from_counters(trainer)
@@ -67,7 +66,9 @@ class Resume:
                 "Resume from an earlier one if that matters.",
             )
         restore_tensors(trainer.lightning_module, saved["tensors"])
-        switches.restore(saved["switches"])
+        tracker.switches.restore(saved["switches"])
+        if self.from_file:
+            tracker.early_stops.restore(saved["early_stops"])
         internals.restore_callback_metrics(trainer, saved["metrics"])
         if self.point.owed is Owed.EPOCH_PLATEAU:
             if self.from_file:

@@ -139,7 +139,7 @@ class Run:
         self.signals.install()
         anew = False
         if resume is not None:
-            resume.restore_trainer(self.tracker.switches)
+            resume.restore_trainer(self.tracker)
             anew = self._stale_loaders or internals.loader_epochs(trainer)[0] != resume.loader_epoch()
         self._seeds.settle_steps(only_if_saved=True)
         internals.build_training_loaders(trainer, anew)

@@ -8,6 +8,7 @@ from lsamplers import ranks
 from lsamplers.stored import State, check_format, check_seal, digest, seal
 from lsamplers.trainer import internals
 from lsamplers.trainer.buffers import Buffers, Tensors, restore_tensors
+from lsamplers.trainer.early_stopping import EarlyStops
 from lsamplers.trainer.feeds import Feeds, Marks
 from lsamplers.trainer.safe_point import Owed, SafePoint
 from lsamplers.trainer.snapshot import Snapshot
@@ -40,6 +41,7 @@ class Tracker:
         self.trainer, self.feeds = trainer, feeds
         self.buffers = Buffers(trainer.lightning_module)
         self.switches = Switches(trainer.lightning_module)
+        self.early_stops = EarlyStops(trainer)
         self.mark: _Mark | None = None
         self.moving = False  # the model may have changed since the mark, in a way that a resume repeats
         self.snapshot: Snapshot | None = None
@@ -152,6 +154,7 @@ class Tracker:
             "validation_interval": interval
             if isinstance(interval := getattr(trainer, "val_check_batch", None), int)
             else None,
+            "early_stops": self.early_stops.decided(),
             "loader_epochs": list(internals.loader_epochs(trainer)),
         }
 
