@@ -72,6 +72,8 @@ def _override(config: DictConfig, override: object) -> None:
         raise ValueError(f"The override {override!r} must look like key=value, for example sampler.m=8.")
     try:
         _check_yaml(value.encode())
+        if key.strip().startswith("sampler.") and isinstance(config.get("sampler"), str):
+            config.sampler = {"type": config.sampler}
         config.merge_with_dotlist([f"{key.strip()}={value}"])
     except (ValueError, LookupError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise ValueError(f"The override {override!r:.80} cannot be applied: {error}") from error

@@ -52,13 +52,29 @@ def assert_exact_resume(
         for stop_after in sorted({max(1, first_epoch // 2), first_epoch, len(batches) * 3 // 4} - {0, len(batches)}):
             before, _ = train(stop_after)
             if difference := first_difference(whole[: len(before)], before, 0):
-                cause = "a private generator without a seed, or an operation that is not deterministic"
-                raise AssertionError(f"Two runs differ even before any interruption. {difference.describe(cause)}")
+                cause = "a private generator that is unseeded or outlives a run, or a non-deterministic operation"
+                found = difference.describe(cause, when="in the second run")
+                raise AssertionError(f"Two runs differ even before any interruption. {found}")
             if difference := first_difference(whole, train(resume=True)[0], len(before)):
-                lacking = None if isinstance(datamodule, ResumableMixin) else "the DataModule lacks ResumableMixin"
-                raise AssertionError(
-                    f"Resuming after {stop_after} batches is not exact. {difference.describe(lacking)}"
-                )
+                found = difference.describe(_setup_at_fault(datamodule))
+                raise AssertionError(f"Resuming after {stop_after} batches is not exact. {found}")
+
+
+def _setup_at_fault(datamodule: Any) -> str | None:
+    if not isinstance(datamodule, ResumableMixin):
+        return "the DataModule lacks ResumableMixin"
+    if datamodule.unmanaged_loaders:
+        return "the loaders in unmanaged_loaders do not resume exactly"
+    return None if datamodule.replay_rng else "replay_rng is off, so augmentation and dropout are not replayed"
+
+
+def _made(name: str, make: Any, kind: str) -> Any:
+    # A module is callable too.
+    made = make() if callable(make) and not isinstance(make, torch.nn.Module) else None
+    if not any(cls.__name__ == kind for cls in type(made).__mro__):
+        found = f"is a {type(make).__name__}" if made is None else f"returns a {type(made).__name__}"
+        raise ValueError(f"{name} must be a function that returns a new {kind}, but {found}.")
+    return made
 
 
 def _train(
@@ -72,7 +88,8 @@ def _train(
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
-    model, datamodule = make_model(), make_datamodule()
+    model = _made("make_model", make_model, "LightningModule")
+    datamodule = _made("make_datamodule", make_datamodule, "LightningDataModule")
     lightning = lightning_module(model)
     record = recorder(lightning)
 

@@ -209,3 +209,7 @@ def test_datasets_stay_out_of_the_checkpoint_and_missing_ones_are_skipped():
     train(lambda: Saving(Noisy(30), 4), callbacks=[Saver(3)], raises=Crash)
     assert torch.load("saved.ckpt", weights_only=True)["datamodule_hyper_parameters"] == {"batch_size": 4}
     assert not re.search(b"Noisy", Path("saved.ckpt").read_bytes())
+
+
+def test_an_override_reaches_a_sampler_given_by_its_name_alone():
+    assert len(sampler_from_config({"sampler": "random"}, ["sampler.size=9", "sampler.epoch_size=5"])) == 5

@@ -54,12 +54,20 @@ def test_an_exact_setup_passes_and_leaves_nothing_behind(tmp_path):
             partial(Data, lambda _: shuffled(PrivateNoise(0))),
             r"after 4 batches.*batch contents, at training in epoch 0, batch 4.*private generator",
         ),
-        (Net, partial(Data, lambda _: shuffled(PrivateNoise(None))), r"even before any interruption.*batch contents"),
+        (Net, partial(Data, lambda _: shuffled(PrivateNoise(None))), "before any interruption.*contents.*second run"),
         (TakesObjects, partial(Data, lambda _: shuffled(PrivateNoise(0), collate_fn=as_object)), "batch contents"),
         (Forgetful, Data, r"weights, at training in epoch 0, batch 4 \(global step 5.*plain attribute"),
         (type("Warm", (Net,), {"temperature": 1}), Plain, "lacks ResumableMixin"),
+        (Net, partial(Data, replay_rng=False), "replay_rng is off"),
+        (Net, partial(Data, unmanaged_loaders=["train"]), "unmanaged_loaders"),
     ],
 )
 def test_the_first_difference_is_reported_with_its_likely_cause(model, data, message):
     with pytest.raises(AssertionError, match=message):
         assert_exact_resume(model, data)
+
+
+@pytest.mark.parametrize("model", [Net(), lambda: Noisy(4)])
+def test_what_makes_no_model_is_refused(model):
+    with pytest.raises(ValueError, match="make_model must be a function that returns a new LightningModule"):
+        assert_exact_resume(model, Data)

@@ -1,5 +1,6 @@
 """What a config would do to data of a given shape, without the data."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lsamplers.samplers.stream import StreamSampler
 from lsamplers.trainer.datamodule import ResumableDataModule
 
 _MOST_INDICES = 20_000_000
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 
 
 class _StandIn(Dataset[int]):
@@ -50,7 +52,12 @@ class _Preview(ResumableDataModule):
                     "The dataset's size is unknown. Pass --size, --sizes, --labels, --lengths or --weights."
                 )
             dataset = ConcatDataset([_StandIn(part) for part in sizes]) if sizes else _StandIn(known)
-            for argument, name in ({} if sampler is None else sampler._inputs.names).items():
+            if known != len(dataset) and size:
+                raise ValueError(f"--size is {size:,}, but --sizes add up to {len(dataset):,}. Leave --size out.")
+            names = {} if sampler is None else sampler._inputs.names
+            if "weights" in columns and "weights" not in names:
+                raise ValueError("The sampler reads no weights from the dataset. Leave --weights out.")
+            for argument, name in names.items():
                 if not (sizes if name == PARTS else argument in columns):
                     raise ValueError(f"The sampler needs {argument}. Pass --{argument}.")
                 vars(dataset)[name] = columns.get(argument)
@@ -68,9 +75,20 @@ def read_column_file(name: str, path: Path) -> Array:
     else:
         values = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     try:
-        return read_labels(name, values) if name == "labels" else read_amounts(name, np.array(values, np.float64))
+        if name == "labels":
+            return read_labels(name, _typed_labels(values) if isinstance(values, list) else values)
+        return read_amounts(name, np.array(values, np.float64))
     except ValueError as error:
         raise ValueError(f"{path} must hold one value a line, with no header: {error}") from None
+
+
+def _typed_labels(lines: list[str]) -> list[Any]:
+    """Numbers must sort as they do in the dataset, or the preview would show other batches."""
+    if lines and _NUMBER.fullmatch(lines[-1]) and all(map(_NUMBER.fullmatch, lines[1:])):
+        return [int(line) if line.lstrip("+-").isdigit() else float(line) for line in lines]
+    if len(lines) > 1 and all(re.match(r"\d+[,;\t]", line) for line in lines[1:]):
+        raise ValueError(f"{lines[1]!r} has several columns.")
+    return lines
 
 
 def preview(

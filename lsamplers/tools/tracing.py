@@ -58,11 +58,11 @@ class Difference:
     expected: Event
     found: Event | None
 
-    def describe(self, cause: str | None = None) -> str:
+    def describe(self, cause: str | None = None, when: str = "after resuming") -> str:
         then, now = self.expected.aspects()[self.aspect], self.found and self.found.aspects()[self.aspect]
         return (
             f"The first difference is in the {self.aspect}, at {self.expected.place()}: {then!s:.200} without "
-            f"interruption, {now!s:.200} after resuming. Likely cause: {cause or _CAUSES[self.aspect]}."
+            f"interruption, {now!s:.200} {when}. Likely cause: {cause or _CAUSES[self.aspect]}."
         )
 
 

@@ -108,3 +108,28 @@ def test_preview_shows_the_batches_that_training_gets(capsys):
 def test_preview_says_what_it_lacks(arguments, message, capsys):
     name, *rest = arguments.split()
     assert main(["preview", str(ROOT / "configs" / f"{name}.yaml"), *rest]) == 1 and message in capsys.readouterr().err
+
+
+def test_preview_reads_numbers_in_a_label_file_as_numbers(capsys):
+    labels, shown = np.arange(400) % 20, []
+    np.save("labels.npy", labels)
+    np.savetxt("labels.txt", labels, "%d")
+    for path in ("labels.npy", "labels.txt"):
+        assert main(["preview", str(ROOT / "configs" / "m_per_class.yaml"), "--labels", path]) == 0
+        shown.append(capsys.readouterr().out)
+    assert shown[0] == shown[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        ("label\n1\n2\n", "random --labels file", "no header"),
+        ("0,cat\n1,cat\n", "random --labels file", "one value a line"),
+        ("1\n2\n", "random --weights file", "reads no weights"),
+        ("", "mixture --size 5 --sizes 3 4", "add up to 7"),
+    ],
+)
+def test_preview_refuses_what_it_would_misread_or_ignore(text, arguments, message, capsys):
+    Path("file").write_text(text)
+    name, *rest = arguments.split()
+    assert main(["preview", str(ROOT / "configs" / f"{name}.yaml"), *rest]) == 1 and message in capsys.readouterr().err
