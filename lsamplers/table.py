@@ -18,6 +18,8 @@ class Table:
     def __init__(
         self, data: Mapping[str, Any], keys: Sequence[str] | None = None, renames: Sequence[str] | None = None
     ) -> None:
+        if isinstance(data, np.ndarray | torch.Tensor | Sequence):
+            raise ValueError(f"data must be a dict of columns, but is a {type(data).__name__}. Pass {{'x': data}}.")
         keys = list(data) if keys is None else [keys] if isinstance(keys, str) else list(keys)
         renames = keys if renames is None else [renames] if isinstance(renames, str) else list(renames)
         if missing := [key for key in keys if key not in data]:
@@ -28,13 +30,13 @@ class Table:
         if len(set(lengths.values())) > 1:
             raise ValueError(f"All columns must have the same length, but they have {lengths}.")
         self.data = data
-        self.names = dict(zip(keys, renames, strict=True))
+        self.keys = dict(zip(renames, keys, strict=True))
 
     def __len__(self) -> int:
-        return len(self.data[next(iter(self.names))])
+        return len(self.data[next(iter(self.keys.values()))])
 
     def columns(self) -> dict[str, Any]:
-        return {name: self.data[key] for key, name in self.names.items()}
+        return {name: self.data[key] for name, key in self.keys.items()}
 
 
 def take_rows(column: Any, rows: Indices) -> Any:

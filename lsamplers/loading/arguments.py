@@ -87,12 +87,14 @@ def indexed_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bo
                 f"batch_size is {arguments.batch_size}, but the BatchSampler's is {given.batch_size}. Leave it out."
             )
         given.pad &= pad
+        given.drop_last |= arguments.drop_last
         return IndexedReader(dataset, options, replay_rng, given, arguments.collated)
 
     batched = arguments.batch_sampler is not None if arguments.collated else None
     sampler = translate(given, dataset, batched)
     batches = BatchSampler(sampler, _batch_size(arguments, sampler), arguments.drop_last, pad=pad)
     reader = IndexedReader(dataset, options, replay_rng, batches, arguments.collated)
+    reader.single = not arguments.collated and not sampler.yields_batches
     reader.watch, reader.counted = watch_for(given, sampler), counted_by(given, dataset)
     if type(given) is data.DistributedSampler:
         batches.place(given.rank, given.num_replicas)

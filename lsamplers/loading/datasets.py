@@ -1,6 +1,8 @@
 """Looking into a dataset: its named columns, and which samples it is made of."""
 
 from collections.abc import Mapping
+from inspect import getattr_static
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,23 +29,28 @@ class DatasetSource:
     def column(self, name: str) -> Any:
         if name != PARTS:
             return read_column(self.dataset, name)[: self.limit]
-        if not isinstance(self.dataset, ConcatDataset):
+        if not (parts := self.parts()):
             raise ValueError(
                 f"sizes is missing, and a {type(self.dataset).__name__} has no parts. Pass sizes, or a ConcatDataset."
             )
-        return np.diff(self.dataset.cumulative_sizes, prepend=0)
+        return parts
+
+    def parts(self) -> list[int]:
+        ends = self.dataset.cumulative_sizes if isinstance(self.dataset, ConcatDataset) else []
+        return [end - start for start, end in pairwise([0, *ends])]
 
 
 def read_column(dataset: Any, name: str) -> Array:
-    if isinstance(dataset, Subset) and name not in vars(dataset):
+    inherited = getattr_static(dataset, name, None) is None  # a __getattr__ may hand on the whole dataset's column
+    if isinstance(dataset, Subset) and inherited:
         return read_column(dataset.dataset, name)[as_indices(dataset.indices)]
-    if isinstance(dataset, ConcatDataset) and name not in vars(dataset):
+    if isinstance(dataset, ConcatDataset) and inherited:
         return np.concatenate([read_column(part, name) for part in dataset.datasets])
     columns = dataset.table.columns() if isinstance(dataset, ArrayDataset) else {}
     if name in columns:
         values = columns[name]
     elif name in getattr(dataset, "column_names", ()):  # Hugging Face, whose own format may be a transform
-        values = dataset.with_format("numpy", columns=[name])[:][name]
+        values = dataset.with_format("numpy", columns=[name], dtype=None)[:][name]
     elif hasattr(dataset, name):
         values = getattr(dataset, name)
     else:
@@ -79,4 +86,7 @@ def _make_up(dataset: Any, seen: set[int]) -> Any:
     inner = [
         value for value in attributes.values() if isinstance(value, Dataset) or hasattr(type(value), "column_names")
     ]
-    return [found for value in inner if (found := _make_up(value, seen)) is not None] or None
+    parts = [found for value in inner if (found := _make_up(value, seen)) is not None]
+    if "dataset" in attributes and "indices" in attributes:  # a home-made Subset
+        parts.append(attributes["indices"])
+    return parts or None

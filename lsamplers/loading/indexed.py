@@ -41,6 +41,7 @@ class IndexedReader(Reader):
         super().__init__(dataset, options, replay_rng)
         self.batches, self.sampler = batches, batches.sampler
         self.collated = collated  # False with batch_size=None, where the dataset gets the sampler's items as they are
+        self.single = False  # those items are single indices
         self.watch: Watch | None = None
         self.counted: Any = None
         self._built_batch_size = self._cut_batch_size = batches.batch_size
@@ -159,13 +160,12 @@ class IndexedReader(Reader):
         return [self.sampler.columns["indices"]] if "indices" in self.sampler.columns else []
 
     def _requests(self, plan: BatchSampler, key: int, cursors: deque[int]) -> Iterator[Any]:
-        single = not self.collated and not plan.sampler.yields_batches
         seed = Seeded if self.options["num_workers"] else seed_for
         for block, cursor, stride in plan.blocks_from(plan.cursor):
             for indices in as_lists(block):
                 cursor += stride
                 cursors.append(cursor)
-                request = indices[0] if single else indices
+                request = indices[0] if self.single else indices
                 yield seed(request, derive_key(key, cursor)) if self.replay_rng else request
 
     def skip(self, batches: int) -> None:
@@ -180,7 +180,7 @@ class IndexedReader(Reader):
         if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
             reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
         elif epoch < sampler.ordered_since:
-            reason = f"the size, arrays, seed or mixture positions were different before epoch {sampler.ordered_since}"
+            reason = f"the size, the arrays or a mixture's positions changed at epoch {sampler.ordered_since}"
         elif (epoch, batch) < since[:2]:
             reason = f"the batch size or the ranks were different before batch {since.batch} of epoch {since.epoch}"
         elif epoch > sampler.epoch and (changing or self.was_resized()):
@@ -223,10 +223,8 @@ class IndexedReader(Reader):
             raise StateMismatchError(f"The state is a stream's, but the dataset now has indices. Restore it, {RESTART}")
         saved, data = state["sampler"], state["dataset"]
         now = len(self.dataset), fingerprint(self.dataset)
-        recut = (state["batch_size"], state["world_size"], data["length"]) != (self.batch_size, self.world_size, now[0])
-        if recut and saved["cursor"] and state["batch"] == state["batches"]:
-            saved = {**saved, "cursor": saved["length"]}  # what drop_last left over is not owed
-        inside = saved["cursor"] not in (0, saved["length"])
+        finished = saved["cursor"] and state["batch"] == state["batches"]
+        inside = not finished and saved["cursor"] not in (0, saved["length"])
         grown_early = state["batches"] is not None and list(now) == data["grown"]
         if inside and not grown_early and now[0] != data["length"]:
             raise StateMismatchError(
@@ -253,6 +251,9 @@ class IndexedReader(Reader):
         if same_run and state["batch_size"] != plan.batch_size:
             with suppress(ValueError):  # a sampler with a batch size of its own reports the mismatch below
                 plan.use_batch_size(state["batch_size"])
+        recut = (state["batch_size"], state["world_size"], data["length"]) != (plan.batch_size, self.world_size, now[0])
+        if recut and finished:
+            saved = {**saved, "cursor": saved["length"]}  # what drop_last left over is not owed
         plan.sampler.load_state_dict(saved)
 
         source.limit = None

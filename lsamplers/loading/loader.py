@@ -18,7 +18,7 @@ from lsamplers.loading.streams import StreamReader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.permutation import derive_key
 from lsamplers.samplers.base import ResumableSampler, read_seed
-from lsamplers.samplers.batch import BatchSampler
+from lsamplers.samplers.batch import BatchSampler, agree_without_group
 from lsamplers.seeding import distinct_seeds, own_seed, seed_step
 from lsamplers.stored import State
 
@@ -90,10 +90,13 @@ class ResumableLoader:
         self.own_data = self.reader.per_rank
         self.adopted_from: Any = None
         self._seeds_agreed = False
+        self._is_new = True  # nothing has been read in its order
+        self._read_in: int | None = None  # the epoch of the last loop, unless a load or skip has moved on since
         self._choose_seed()
         self._place = self._explicit_place(rank, world_size)
         self._trainer_place: tuple[int, int] | None = None
         self._take_place()
+        agree_without_group(self.reader.sampler, self.world_size)
         try:
             self.reader.refresh(force=True)
         except ValueError:
@@ -227,6 +230,13 @@ class ResumableLoader:
         self._begin_epoch()
         epoch, seed = self.epoch, own_seed(self.step_seeds, self.rank)
         sampler, replay_rng = reader.sampler, reader.replay_rng
+        if self._read_in == epoch and sampler.cursor and reader.batches_done() == reader.length():
+            warnings.warn(
+                f"This loop gets no batch: the last one took all of epoch {epoch} but stopped short of its end. "
+                "Call loader.set_epoch(epoch) before each loop.",
+                stacklevel=2,
+            )
+        self._read_in = epoch
         with side_by_side.being_read(reader, self.generator):
             for batch in reader.read():
                 if replay_rng:
@@ -253,7 +263,9 @@ class ResumableLoader:
                 f"seed is None, but world_size={reader.world_size} covers only some of the {ranks.process_count()} "
                 "processes, so they cannot agree on one. Pass a seed."
             )
-        side_by_side.set_apart(reader, self.generator)
+        if self._is_new and not reader.sampler.cursor:
+            side_by_side.set_apart(reader, self.generator)
+        self._is_new = False
         if together and isinstance(reader, IndexedReader) and not reader.per_rank:
             reader.require_agreement("the loader")
         reader.begin_epoch(together)
@@ -271,6 +283,7 @@ class ResumableLoader:
             self.skipping += n
         else:
             self.reader.skip(n)
+            self._read_in = None
 
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         """This rank's samples in any batch, past or to come. Raises `ValueError` where they cannot be computed."""
@@ -289,6 +302,8 @@ class ResumableLoader:
         """Continue from `state`. If it does not fit, `on_mismatch` decides."""
         self._take_place()
         self.load(state, "The loader")
+        self._is_new = not (self.epoch or self.reader.sampler.cursor)
+        self._read_in = None
 
     def load(self, state: Mapping[str, Any], name: str, reloaded: bool = False) -> bool:
         """Whether `state` fitted. With `reloaded`, the loader was built anew on purpose, and anything goes."""

@@ -34,11 +34,10 @@ def catch_up(reader: Reader) -> None:
 
 
 def set_apart(reader: Reader, generator: object) -> None:
-    """Loaders that took one seed from one generator would pair the same samples in every epoch."""
+    """Loaders that took one seed from one generator would pair the same samples in every epoch. For a first loop."""
     sampler = reader.sampler
-    if sampler.seed_is_explicit or sampler.cursor or not isinstance(reader, IndexedReader):
+    if sampler.seed_is_explicit or not isinstance(reader, IndexedReader):
         return
     taken = {other.sampler.seed for other, its in _one_batch_into(sampler.epoch, reader) if its is generator}
     while sampler.seed in taken:
         sampler.suggest_seed(derive_key(sampler.seed, "beside"))
-        sampler.ordered_since = sampler.epoch

@@ -343,7 +343,10 @@ class ResumableSampler(Sampler[Any]):
         if named := next((name for name, values in columns.items() if isinstance(values, str)), None):
             raise ValueError(f"{named} is {columns[named]!r}, but reset takes the values themselves, not a name.")
         kinds = self.column_kinds
-        return {kinds[name].slot: kinds[name].read(name, a) for name, a in columns.items() if a is not None}
+        given = {name: values for name, values in columns.items() if values is not None}
+        if len({kinds[name].slot for name in given}) < len(given):
+            raise ValueError(f"{' and '.join(given)} set the same thing. Give only one of them.")
+        return {kinds[name].slot: kinds[name].read(name, values) for name, values in given.items()}
 
     def _use(self, inputs: Inputs) -> None:
         columns = inputs.columns()

@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from lsamplers import ranks
 from lsamplers.errors import flag, optional_count, whole_number
 from lsamplers.samplers.base import BLOCK, Items, ResumableSampler
 from lsamplers.samplers.sharding import Sharding, Tail
 from lsamplers.stored import State
+
+
+def agree_without_group(sampler: ResumableSampler, world_size: int) -> None:
+    """Ranks that nobody has seeded, and that cannot ask each other, take seed 0 as torch's DistributedSampler does."""
+    # An unseeded process starts from 64 random bits, and seed_everything takes at most 32.
+    unseeded = sampler.seed == torch.initial_seed() >= 2**32
+    if unseeded and world_size > ranks.process_count() and not (sampler.epoch or sampler.cursor):
+        sampler.suggest_seed(0)
 
 
 class BatchSampler(ResumableSampler):
@@ -45,6 +54,7 @@ class BatchSampler(ResumableSampler):
         self._seed_agreed = False
         self.place(0 if rank is None else rank, 1 if world_size is None else world_size)
         self.use_batch_size(batch_size)
+        agree_without_group(sampler, self.world_size)
 
     @property
     def root(self) -> ResumableSampler:

@@ -22,6 +22,9 @@ class Source(Protocol):
 
     def column(self, name: str) -> Any: ...
 
+    def parts(self) -> list[int]:
+        """The sizes of a ConcatDataset's parts. Other datasets have none."""
+
 
 class Column(NamedTuple):
     """How a constructor argument becomes `sampler.columns[slot]`."""
@@ -56,10 +59,18 @@ def as_array(values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.double() if values.is_floating_point() else values).numpy()  # type: ignore[no-any-return]
-    return np.asarray(values)
+    is_list = isinstance(values, list | tuple) and len(values) > 0
+    if is_list and isinstance(values[0], torch.Tensor):  # which may be on a GPU, or need gradients
+        values = [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]
+    result = np.asarray(values)
+    # NumPy turns a missing value among strings into "nan".
+    mixed = is_list and result.dtype.kind == "U" and not all(isinstance(value, str) for value in values)
+    return np.array(values, object) if mixed else result
 
 
 def as_indices(values: Any) -> Indices:
+    if hasattr(values, "sort_index"):  # torch looks a pandas Series up by label
+        values = values.sort_index()
     if isinstance(values, list):
         with suppress(OverflowError):  # twice as fast as any other way, but not for negative numbers
             return np.frombuffer(array.array("Q", values), np.int64)
@@ -71,6 +82,8 @@ def flat_array(name: str, values: Any) -> Array:
         result = as_array(values)
     except ValueError as error:
         raise ValueError(f"{name} must hold one value per sample, but its rows differ in length.") from error
+    if not result.ndim:
+        raise ValueError(f"{name} must be a list, array or tensor with one value per sample, but is {values!r:.60}.")
     if result.ndim != 1 or not result.size:
         raise ValueError(f"{name} must be one-dimensional and not empty, but has shape {result.shape}.")
     return result
@@ -96,9 +109,6 @@ def numbered(values: Array) -> tuple[Array, Indices]:
 def read_labels(name: str, values: Any) -> Indices:
     """Class numbers from 0, in the order of the sorted labels."""
     labels = flat_array(name, values)
-    if labels.dtype.kind == "U" and not isinstance(values, np.ndarray):
-        # NumPy would turn a missing label in a list of strings into the class "nan".
-        labels = labels if all(isinstance(label, str) for label in values) else np.array(values, object)
     try:
         if (missing := np.flatnonzero(labels != labels)).size:
             raise ValueError(f"{name}[{missing[0]}] is NaN. Give every sample a label, or leave those samples out.")

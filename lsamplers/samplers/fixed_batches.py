@@ -20,15 +20,27 @@ class ColumnBatches:
         self.sampler, self.table = sampler, table
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self._plan())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        sampler, columns = self.sampler, self.table.columns()
-        for batches, cursor, _ in BatchSampler(sampler.detached(), None).blocks_from(sampler.cursor):
+        plan, columns = self._plan(), self.table.columns()
+        for batches, cursor, _ in BatchSampler(plan, None).blocks_from(plan.cursor):
             for done, rows in enumerate(batches, start=cursor + 1):
-                sampler.move_to(sampler.epoch, done)
+                self._stand_at(plan, done)
                 yield {name: take_rows(column, rows) for name, column in columns.items()}
-        sampler.finish_epoch()
+        self._stand_at(plan, len(plan))
+        self.sampler.finish_epoch()
+
+    def _plan(self) -> ResumableSampler:
+        plan = self.sampler.detached()
+        if plan.size != len(self.table):
+            plan.reset(len(self.table))
+        return plan
+
+    def _stand_at(self, plan: ResumableSampler, cursor: int) -> None:
+        if self.sampler.size != plan.size:  # it has served another table meanwhile
+            self.sampler.become(plan)
+        self.sampler.move_to(plan.epoch, cursor)
 
 
 class _FullBatchSampler(ResumableSampler):
@@ -43,7 +55,7 @@ class _FullBatchSampler(ResumableSampler):
     ) -> ColumnBatches:
         """The rest of this epoch as dicts of the columns in `keys`. Data of another length begins the next epoch."""
         table = Table(data, keys, renames)
-        if len(table) != self.size:
+        if len(table) != self.size and not self.cursor:
             self.reset(len(table))
         return ColumnBatches(self, table)
 

@@ -11,7 +11,7 @@ import numpy as np
 from lsamplers.errors import optional_count, whole_number
 from lsamplers.permutation import Indices, derive_key, random_bits, ranges, runs_of, shuffle_runs
 from lsamplers.samplers.base import ResumableSampler, read_size
-from lsamplers.samplers.columns import PARTS, Array, Column, flat_array, read_weights, stable_order
+from lsamplers.samplers.columns import PARTS, Array, Column, Source, flat_array, read_weights, stable_order
 from lsamplers.samplers.passes import in_passes_each
 from lsamplers.stored import State
 
@@ -65,6 +65,14 @@ class MixtureSampler(ResumableSampler):
         shares = [Fraction(weight) for weight in weights.tolist()]
         scale = lcm(*(share.denominator for share in shares))
         self._weight_before = [0, *accumulate(int(share * scale) for share in shares)]
+
+    def attach(self, source: Source, reread: bool = False) -> None:
+        given = {**self._inputs.arrays, **self._inputs.given.columns}
+        sizes, parts = given["sizes"].tolist() if "sizes" in given else [], source.parts()
+        # Fewer or more sizes than parts are a grouping of the user's own.
+        if len(sizes) == len(parts) and sum(sizes) == sum(parts) and sizes != parts:
+            raise ValueError(f"sizes is {sizes}, but the dataset's parts have {parts} samples. Leave sizes out.")
+        super().attach(source, reread)
 
     def epoch_length(self) -> int:
         return self.epoch_size or self._known_size()

@@ -162,13 +162,17 @@ class WrappedSampler(ResumableSampler):
 
     def _drawn(self) -> _Draw:
         if self._draw is None or not self._is_drawn():
-            with seeded(self.key(self.epoch, "draw")):
-                for part in (self.sampler, getattr(self.sampler, "sampler", None)):
-                    if part is not None and hasattr(part, "set_epoch"):
-                        part.set_epoch(self.epoch)
-                self._draw = self._as_draw(self._drain())
+            # A sampler that saves its own position comes back at its end, and first gives the empty rest of that epoch.
+            self._draw = self._as_draw(self._epoch_items() or self._epoch_items())
             self._batched = self._draw.cuts is not None
         return self._draw
+
+    def _epoch_items(self) -> list[Any]:
+        with seeded(self.key(self.epoch, "draw")):
+            for part in (self.sampler, getattr(self.sampler, "sampler", None)):
+                if part is not None and hasattr(part, "set_epoch"):
+                    part.set_epoch(self.epoch)
+            return self._drain()
 
     def _drain(self) -> list[Any]:
         declared, iterator = self._declared_length(), iter(self.sampler)
@@ -183,9 +187,8 @@ class WrappedSampler(ResumableSampler):
     def _as_draw(self, items: list[Any]) -> _Draw:
         batched = length_of(items[0]) is not None if items else bool(self._batched)
         cuts = np.cumsum([0, *map(len, items)], dtype=np.int64) if batched else None
-        indices = (
-            np.concatenate([as_array(batch) for batch in items], axis=None) if batched and items else as_array(items)
-        )
+        filled = [as_array(batch) for batch in items if len(batch)] if batched else []
+        indices = np.concatenate(filled, axis=None) if filled else as_array(items)
         wrong_shape = self._batched not in (None, batched) or (cuts is not None and cuts[-1] != len(indices))
         if items and (wrong_shape or indices.dtype.kind not in "iu" or isinstance(items[0], str)):
             expected = "lists of integers" if self._batched else "integers"

@@ -53,3 +53,17 @@ def test_changing_a_batch_leaves_the_data_alone():
 
 def test_negative_indices_of_a_foreign_sampler_work():
     assert next(iter(ResumableLoader(TENSORS, 2, sampler=[-1, 0])))[1].tolist() == [9, 0]
+
+
+def test_subset_reads_a_pandas_series_by_label_as_torch_does():
+    subset = Subset(TENSORS, pd.Series([7, 2, 5, 1], index=[2, 0, 3, 1]))
+    assert digest(list(ResumableLoader(subset, 3))) == digest(list(DataLoader(subset, 3)))
+
+
+def test_one_column_may_have_two_names():
+    assert ArrayDataset({"a": [5]}, ["a", "a"], ["x", "y"])[0] == {"x": 5, "y": 5}
+
+
+def test_data_without_column_names_is_refused():
+    with pytest.raises(ValueError, match=r"dict of columns.*ndarray"):
+        ArrayDataset(np.zeros((4, 2)))

@@ -355,3 +355,38 @@ def test_batch_size_that_an_order_depends_on_cannot_change_inside_an_epoch():
     steps(loader, 1)
     with pytest.raises(ValueError, match="inside an epoch"):
         loader.batch_size = 6
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_our_batch_sampler_without_collation_hands_over_whole_batches(workers):
+    batches = ls.BatchSampler(ls.SequentialSampler(), 4)
+    loader = ResumableLoader(torch.arange(6), None, sampler=batches, num_workers=workers)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_drop_last_reaches_our_batch_sampler():
+    assert len(ResumableLoader(range(10), sampler=ls.BatchSampler(ls.SequentialSampler(), 4), drop_last=True)) == 2
+
+
+@pytest.mark.parametrize(
+    "shard",
+    [
+        lambda **place: indices(ResumableLoader(range(100), 5, shuffle=True, **place)),
+        lambda **place: [index for batch in ls.BatchSampler(ls.RandomSampler(100), 5, **place) for index in batch],
+    ],
+)
+def test_ranks_without_a_seed_or_a_process_group_share_one_order(shard):
+    seen = []
+    for rank in range(2):
+        torch.seed()  # as in a process that nobody has seeded
+        seen += shard(rank=rank, world_size=2)
+    assert sorted(seen) == list(range(100))
+
+
+def test_an_epoch_left_on_its_last_batch_says_why_the_next_loop_is_empty(recwarn):
+    loader, resumed = (ResumableLoader(Augmented(8), 4) for _ in range(2))
+    steps(loader, 2)
+    resumed.load_state_dict(loader.state_dict())
+    assert not list(resumed) and not recwarn
+    with pytest.warns(UserWarning, match="set_epoch"):
+        assert not list(loader)

@@ -58,10 +58,8 @@ def test_zipped_loaders_resume_exactly(stop):
     assert rest[1].indices_at(0, 0) == expected[0][1]
 
 
-def test_order_from_before_the_loaders_were_zipped_is_not_guessed():
-    loaders = shuffled(), shuffled()
-    for loader in loaders:
-        list(loader)
-    assert coincidences(zipped(*loaders)) < 15
-    with pytest.raises(ValueError, match="before epoch 1"):
-        loaders[1].indices_at(0, 0)
+def test_a_resumed_loader_beside_the_original_keeps_its_order():
+    original, resumed = shuffled(), shuffled()
+    list(original)
+    resumed.load_state_dict(original.state_dict())
+    assert coincidences(zipped(original, resumed)) == 100

@@ -66,3 +66,26 @@ def test_calling_gives_dict_batches_of_the_chosen_columns(make):
 def test_bad_columns_are_clear_errors(keys, renames, message):
     with pytest.raises(ValueError, match=message):
         EpochBatchSampler(4, 2)(DATA, keys, renames)
+
+
+@pytest.mark.parametrize("sizes", [(1000, 100), (100, 1000)])
+def test_one_sampler_serves_two_tables(sizes):
+    sampler = SimpleBatchSampler(10, 1)
+    outer, inner = (sampler({"row": np.arange(size)}, ["row"]) for size in sizes)
+    assert [len(outer), len(inner)] == [size // 10 for size in sizes]
+    epochs = [[], []]
+    for rows in epochs:
+        for number, batch in enumerate(outer):
+            rows += batch["row"].tolist()
+            if number == 4:
+                assert sorted(np.concatenate([each["row"] for each in inner])) == list(range(sizes[1]))
+        assert sorted(rows) == list(range(sizes[0]))
+    assert epochs[0] != epochs[1]
+
+
+def test_calling_on_a_second_table_keeps_a_loaded_position():
+    rows, first, second = {"row": np.arange(100)}, SimpleBatchSampler(10, 1), SimpleBatchSampler(10, 1)
+    next(iter(first(rows, ["row"])))
+    second.load_state_dict(first.state_dict())
+    batches, _ = second(rows, ["row"]), second({"row": np.arange(30)}, ["row"])
+    assert [batch["row"].tolist() for batch in batches] == list(first)

@@ -100,3 +100,18 @@ def test_a_concat_dataset_gives_its_sizes_and_another_dataset_is_refused():
     assert sorted(MixtureSampler(parts)) == list(range(7))
     with pytest.raises(ValueError, match="one size per source"):
         MixtureSampler(Subset(parts, [0]))
+
+
+def test_sizes_that_contradict_the_parts_are_refused():
+    with pytest.raises(ValueError, match=r"sizes is \[10, 90\].*\[90, 10\]"):
+        ResumableLoader(ConcatDataset([range(90), range(10)]), sampler=MixtureSampler([10, 90], [1, 1]))
+
+
+def test_resume_after_the_last_whole_batch_of_a_changed_batch_size_keeps_the_dropped_tail():
+    loader, twin = (
+        ResumableLoader(ConcatDataset([range(50), range(50, 103)]), 4, sampler=MixtureSampler(), drop_last=True)
+        for _ in range(2)
+    )
+    loader.batch_size = 10
+    twin.load_state_dict([loader.state_dict() for _ in loader][-1])
+    assert not list(twin) and next(iter(twin)).tolist() == next(iter(loader)).tolist()

@@ -88,3 +88,8 @@ def test_bad_weights_are_clear_errors_and_change_nothing(weights, message):
     with pytest.raises(ValueError, match=message):
         sampler.reset(weights=weights)
     assert sampler.state_dict() == before
+
+
+def test_reset_with_weights_and_labels_is_refused():
+    with pytest.raises(ValueError, match="weights and labels"):
+        WeightedSampler([1, 2]).reset(weights=[2, 1], labels=[0, 1])

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from lsamplers import WrappedSampler
 from tests.samplers.test_contract import stored
@@ -63,3 +64,15 @@ def test_endless_sampler_is_refused_and_not_drained(length, item):
 def test_what_is_not_integers_for_every_epoch_is_refused(sampler):
     with pytest.raises(ValueError, match="unmanaged_loaders"):
         list(WrappedSampler(sampler))
+
+
+@pytest.mark.parametrize("read", [0, 3, 16, 19])
+def test_sampler_that_saves_its_own_position_loses_no_epoch(read):
+    sampler, twin = (WrappedSampler(StatefulDistributedSampler(range(16), 1, 0)) for _ in range(2))
+    list(itertools.islice(itertools.chain(sampler, sampler), read))
+    twin.load_state_dict(stored(sampler.state_dict()))
+    assert [list(twin) for _ in range(3)] == [list(sampler) for _ in range(3)]
+
+
+def test_an_empty_batch_is_kept():
+    assert list(WrappedSampler([[1, 2], [], [3]])) == [[1, 2], [], [3]]
