@@ -63,13 +63,15 @@ def splits_itself(sampler: Any, around: Surroundings) -> bool:
 def adopt(loader: Any, around: Surroundings, **options: Any) -> ResumableLoader:
     arguments = loader_arguments(loader)
     sampler = given_sampler(arguments)
+    # The sampler that Lightning injects for training shuffles whatever the loader said, with one seed for all loaders.
+    injected = around.injects_sampler and not around.overfitting and type(sampler) is data.SequentialSampler
     if around.overfitting:
         arguments = unshuffled(arguments)
-    elif around.injects_sampler and type(sampler) is data.SequentialSampler:
-        # The sampler that Lightning injects for training shuffles, whatever the loader said.
+    elif injected:
         arguments["sampler"] = data.RandomSampler(sampler.data_source)
     adopted = ResumableLoader(**arguments, **options)
     adopted.adopted_from = None if type(loader) is data.DataLoader else loader
+    adopted.shuffled_by_lightning = injected
     adopted.own_data |= splits_itself(sampler, around)
     return adopted
 

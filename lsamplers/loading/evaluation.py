@@ -1,12 +1,44 @@
-"""Validation and test data, shared out among ranks without repeats."""
+"""Validation and test data, shared out among ranks without repeats, and with randomness that a resume repeats."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from lsamplers import ranks
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.loading.loader import ResumableLoader
+from lsamplers.loading.workers import Seeded
+from lsamplers.permutation import derive_key
 from lsamplers.samplers.sharding import Tail
+
+
+class _SeededRequests:
+    def __init__(self, requests: Any) -> None:
+        self.requests = requests
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "requests"), name)
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    def __iter__(self) -> Iterator[Seeded]:
+        seed = torch.initial_seed()  # the run has just set it from its position
+        return (Seeded(indices, derive_key(seed, "validation", at)) for at, indices in enumerate(self.requests))
+
+
+def with_seeded_workers(loader: Any) -> Any:
+    """Persistent workers' generators would run on from one validation to the next, and start afresh on resume."""
+    plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if not plain or not loader.persistent_workers:
+        return loader
+    twin, name = copy(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+    # With a generator of its own, starting the workers leaves the global one alone.
+    vars(twin).update({name: _SeededRequests(getattr(loader, name))}, generator=torch.Generator(), _iterator=None)
+    return twin
 
 
 class EvaluationLoader:

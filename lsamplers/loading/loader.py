@@ -87,8 +87,10 @@ class ResumableLoader:
         self.seed = None if seed is None else read_seed(seed)
         self.step_seeds = [torch.initial_seed()]
         self.skipping = 0  # batches that a Trainer has yet to step over
+        self.already_skipped = 0  # by a hook that a resume is running again
         self.own_data = self.reader.per_rank
         self.adopted_from: Any = None
+        self.shuffled_by_lightning = False
         self._seeds_agreed = False
         self._is_new = True  # nothing has been read in its order
         self._read_in: int | None = None  # the epoch of the last loop, unless a load or skip has moved on since
@@ -276,7 +278,8 @@ class ResumableLoader:
     def skip(self, n: int) -> None:
         """Step over the next `n` batches of this epoch. They are not read, unless they are a stream's."""
         self.reader.refresh()
-        n, length = whole_number("n", n), self.reader.length()
+        repeated = min(whole_number("n", n), self.already_skipped)
+        n, length, self.already_skipped = n - repeated, self.reader.length(), self.already_skipped - repeated
         if length is not None and n > (left := length - self.reader.batches_done() - self.skipping):
             raise ValueError(f"n is {n}, but this epoch has {left} batches left. Skip the others in the next epoch.")
         if self.reader.sampler.managed:

@@ -45,6 +45,11 @@ class Place:
     offset: int = 0  # items used of that slot, where epochs are cut by item
     first_digest: str | None = None
     states: tuple[tuple[int, Any], ...] = ()  # per worker: chunks read, and the dataset's own state then
+    inherited: bool = False  # from the loader before a reload, whose stream may have been another
+
+
+class _AnotherStream(Exception):
+    pass
 
 
 def _only(convert: Any, items: list[Any]) -> Any:
@@ -174,7 +179,12 @@ class StreamReader(Reader):
         # As under DataLoader, workers get a new seed with every pass unless they persist.
         seed = derive_key(self._seed(), "workers", -1 if persistent else place.passes)
         replies = self._started_workers().fetch(self._requests(place, replay), seed)
-        place = self._fast_forward(place, replay, replies)
+        try:
+            place = self._fast_forward(place, replay, replies)
+        except _AnotherStream:
+            del replies
+            yield from self._from(Place(place.passes + 1))
+            return
         empty = 0
         final_states = [None] * workers
         for slot, reply in zip(count(place.slot), replies):
@@ -230,13 +240,17 @@ class StreamReader(Reader):
                 if reply.state is not None:
                     states[worker] = 0, reply.state
                 if worker == 0 and reply.first_digest not in (None, place.first_digest):
-                    self._report(f"begins with other items (digest {place.first_digest}, now {reply.first_digest})")
+                    self._report(
+                        place, f"begins with other items (digest {place.first_digest}, now {reply.first_digest})"
+                    )
                 last_slot = (request.first + request.count - 1) * workers + worker
                 if request.count and last_slot == place.slot - 1 and not (reply.filled or place.offset):
-                    self._report(f"ends before batch {place.slot:,}, where it was saved")
+                    self._report(place, f"ends before batch {place.slot:,}, where it was saved")
         return replace(place, states=tuple(states))
 
-    def _report(self, problem: str) -> None:
+    def _report(self, place: Place, problem: str) -> None:
+        if place.inherited:
+            raise _AnotherStream
         if not self.tolerant:
             raise StateMismatchError(
                 f"The stream now {problem}. Restore its data and let it draw only from the global generators or a "
@@ -289,7 +303,12 @@ class StreamReader(Reader):
             "sampler": self.sampler.state_dict(),
             "batches": self.length(),
             "batch_size": self.batch_size,
-            "stream": {"workers": self.options["num_workers"], "cut_by_item": self.cut_by_item, "states": place.states},
+            "stream": {
+                "workers": self.options["num_workers"],
+                "cut_by_item": self.cut_by_item,
+                "states": place.states,
+                "inherited": place.inherited,
+            },
         }
 
     def progress(self) -> State:
@@ -297,7 +316,7 @@ class StreamReader(Reader):
         return {**super().progress(), "place": [place.passes, place.slot, place.offset, place.first_digest]}
 
     def revision(self) -> tuple[Any, ...]:
-        return *super().revision(), self._started().passes, self._started().states
+        return *super().revision(), self._started().passes, self._started().states, self._place.inherited
 
     def load(self, state: Mapping[str, Any]) -> None:
         if "stream" not in state:
@@ -318,7 +337,7 @@ class StreamReader(Reader):
         if states and not (slot or offset or self.options["num_workers"]):
             begin_pass_from(self.dataset, states[0][1])  # now, so that a set_epoch before the pass still counts
             states = ()
-        self._place = Place(passes, slot, offset, first_digest, states)
+        self._place = Place(passes, slot, offset, first_digest, states, saved["inherited"])
 
     def restart(self, state: Mapping[str, Any]) -> None:
         self.sampler.restart_from(state["sampler"])
@@ -328,9 +347,8 @@ class StreamReader(Reader):
         try:
             # The new dataset is the user's to position, unless a pass is under way.
             under_way = any(state.get("place", [0, 0, 0])[1:3])
-            self.load(
-                state if under_way or "stream" not in state else {**state, "stream": {**state["stream"], "states": ()}}
-            )
+            changes = {"inherited": True} if under_way else {"states": ()}
+            self.load({**state, "stream": {**state["stream"], **changes}} if "stream" in state else state)
         except StateMismatchError:
             self.restart(state)
 

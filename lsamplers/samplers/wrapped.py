@@ -14,9 +14,10 @@ from lsamplers.errors import StateMismatchError
 from lsamplers.permutation import Indices
 from lsamplers.samplers.base import Items, ResumableSampler
 from lsamplers.samplers.columns import Source, as_array
+from lsamplers.samplers.foreign_state import ForeignState
 from lsamplers.samplers.state import RESTART
 from lsamplers.seeding import seeded
-from lsamplers.stored import State, pack, unpack
+from lsamplers.stored import State
 
 _LONGEST_EPOCH = 200_000_000
 _UNMANAGED = "or name the loader in unmanaged_loaders"
@@ -43,7 +44,7 @@ class WrappedSampler(ResumableSampler):
     """Draws each epoch of `sampler` once, under seeded global generators, and keeps it in the state.
 
     That makes the rest of the epoch exact whatever the order came from, at a few bytes per index. Later epochs are
-    exact if the sampler uses the global generators, `set_epoch`, a `generator` attribute or its own `state_dict`.
+    exact if they follow from the global generators, `set_epoch`, and what `ForeignState` saves.
     """
 
     def __init__(self, sampler: Iterable[Any], *, seed: int | None = None) -> None:
@@ -52,7 +53,7 @@ class WrappedSampler(ResumableSampler):
                 f"sampler must give its indices anew for every epoch, but is a {type(sampler).__name__}. "
                 f"Pass a sampler or a list, {_UNMANAGED}."
             )
-        self.sampler = sampler
+        self.sampler, self._foreign = sampler, ForeignState(sampler)
         self._draw: _Draw | None = None
         self._batched: bool | None = None
         super().__init__(seed=seed)
@@ -113,14 +114,10 @@ class WrappedSampler(ResumableSampler):
         return None
 
     def extra_state(self) -> State:
-        extra: State = {"indices": None, "cuts": None, "own": None, "generator": None}
+        extra: State = {"indices": None, "cuts": None, "foreign": self._foreign.save()}
         if self._draw is not None and self._is_drawn():
             extra["indices"] = _compact(self._draw.indices)
             extra["cuts"] = None if self._draw.cuts is None else _compact(self._draw.cuts)
-        if hasattr(self.sampler, "state_dict") and hasattr(self.sampler, "load_state_dict"):
-            extra["own"] = pack(self.sampler.state_dict())
-        if isinstance(generator := getattr(self.sampler, "generator", None), torch.Generator):
-            extra["generator"] = generator.get_state()
         return extra
 
     def load_extra_state(self, extra: State) -> None:
@@ -141,11 +138,8 @@ class WrappedSampler(ResumableSampler):
 
     def become(self, other: ResumableSampler) -> None:
         # The wrapped sampler is shared with the trial copy, so it is only touched once the state is known to fit.
-        extra, sampler = vars(other).pop("_to_restore", {}), self.sampler
-        if extra.get("own") is not None and hasattr(sampler, "load_state_dict"):
-            sampler.load_state_dict(unpack(extra["own"]))
-        if extra.get("generator") is not None and (generator := getattr(sampler, "generator", None)) is not None:
-            generator.set_state(extra["generator"].cpu())
+        if (extra := vars(other).pop("_to_restore", None)) is not None:
+            self._foreign.load(extra["foreign"])
         super().become(other)
 
     def _is_drawn(self) -> bool:

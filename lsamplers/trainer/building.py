@@ -89,8 +89,8 @@ def seed_loaders(loaders: dict[str, ResumableLoader], run_seeds: list[int], agre
     for name, loader in loaders.items():
         reader, generator = loader.reader, loader.generator
         run_seed = own_seed(run_seeds, ranks.process_rank()) if reader.per_rank else run_seeds[0]
-        order_seed = derive_key(run_seed, "order", name)
-        if isinstance(generator, torch.Generator):
+        order_seed = derive_key(run_seed, "order", "" if loader.shuffled_by_lightning else name)
+        if isinstance(generator, torch.Generator) and not loader.shuffled_by_lightning:
             # Equal generators pair two loaders, as in torch. One generator used twice does not.
             order_seed = derive_key(generator.initial_seed(), sum(each is generator for each in generators))
             order_seed = order_seed if reader.per_rank or not agree else ranks.from_first(order_seed)
@@ -100,7 +100,10 @@ def seed_loaders(loaders: dict[str, ResumableLoader], run_seeds: list[int], agre
             reader.fetch_seed = derive_key(run_seed, "fetch", name)
 
 
-def evaluation_loaders(datamodule: Any, returned: Any, around: Surroundings, hook: str, equal_steps: bool) -> Any:
+def evaluation_loaders(
+    datamodule: Any, returned: Any, around: Surroundings, hook: str, equal_steps: bool, seed: int | None
+) -> Any:
+    """`seed` is the run's during a fit, whose validations must come out the same after a resume."""
     exact = flag("exact_eval", datamodule.exact_eval)
     padded: list[str] = []
 
@@ -109,8 +112,12 @@ def evaluation_loaders(datamodule: Any, returned: Any, around: Surroundings, hoo
         if resumable is None:
             return loader
         resumable.place_under_trainer(around.rank, around.world_size)
-        if not resumable.reader.per_rank:
-            resumable.reader.sampler.suggest_seed(ranks.from_first(resumable.reader.sampler.seed))
+        reader = resumable.reader
+        if seed is not None:
+            reader.sampler.suggest_seed(derive_key(seed, name))
+            reader.replay_rng |= datamodule.replay_rng and resumable.persistent_workers
+        elif not reader.per_rank:
+            reader.sampler.suggest_seed(ranks.from_first(reader.sampler.seed))
         result = EvaluationLoader(resumable, exact, equal_steps)
         if result.has_padding():
             padded.append(name)

@@ -40,17 +40,21 @@ class First(_Ours):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if run := internals.training_run(trainer):
-            run.validation_started()
+            run.validations.started()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if run := internals.training_run(trainer):
-            run.before_validation_batch(batch_idx, dataloader_idx)
+            run.validations.before_batch(batch_idx, dataloader_idx)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if run := internals.training_run(trainer):
-            run.validation_ended()
+            run.validations.ended()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if run := internals.training_run(trainer):
+            run.tracker.keep_unaveraged()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if trainer.state.fn == "fit" and (run := internals.fit_run(trainer)):

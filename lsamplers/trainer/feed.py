@@ -16,6 +16,7 @@ class FeedMark(NamedTuple):
     done: int
     cycles: int
     skipping: int
+    start_skips: int
 
 
 class Feed:
@@ -26,6 +27,7 @@ class Feed:
         self.done = 0  # batches handed over in this pass
         self.cycles = 0  # passes finished in this epoch, beside a longer loader
         self._steps: int | None = None  # in a pass, where the ranks' own lengths differ
+        self._start_skips = 0  # batches that on_train_epoch_start asked to skip
         self._pass_over = False
         self._reading: Generator[Any, None, None] | None = None
 
@@ -71,6 +73,12 @@ class Feed:
             reader.sampler.move_to(reader.sampler.epoch, 0)  # repeats, until the rank with the most data is through
         self._pass_over = True
 
+    def before_start_hooks(self, already_skipped: int) -> None:
+        self.loader.already_skipped, self._start_skips = already_skipped, already_skipped - self.loader.skipping
+
+    def after_start_hooks(self) -> None:
+        self.loader.already_skipped, self._start_skips = 0, self._start_skips + self.loader.skipping
+
     def begin_epoch(self) -> None:
         reader = self.loader.reader
         reader.sampler.held, self._steps, self._pass_over = True, None, False
@@ -96,7 +104,7 @@ class Feed:
     def mark(self) -> FeedMark:
         reader = self.loader.reader.detached()
         reader.sampler.held = self.loader.reader.sampler.held
-        return FeedMark(reader, self.done, self.cycles, self.loader.skipping)
+        return FeedMark(reader, self.done, self.cycles, self.loader.skipping, self._start_skips)
 
     def finish_epoch(self) -> None:
         self._stop_reading()

@@ -130,7 +130,7 @@ class Feeds:
         return {
             "loaders": {name: _state(mark) for name, mark in marks.items()},
             "per_rank": per_rank,
-            "passes": {name: [mark.done, mark.cycles, mark.skipping] for name, mark in marks.items()},
+            "passes": {name: list(mark[1:]) for name, mark in marks.items()},
         }
 
     def load(self, saved: Mapping[str, Any], reloaded: bool, quiet: bool = False) -> bool:
@@ -165,7 +165,7 @@ class Feeds:
         loader, by_rank = feed.loader, saved["per_rank"].get(feed.name, ())
         state = next((each for each in by_rank if each["rank"] == loader.rank), saved["loaders"][feed.name])
         fitted = loader.load(state, f"Loader {feed.name!r}", reloaded)
-        feed.done, feed.cycles, loader.skipping = saved["passes"][feed.name] if fitted else (0, 0, 0)
+        feed.done, feed.cycles, loader.skipping = saved["passes"][feed.name][:3] if fitted else (0, 0, 0)
         return (
             fitted
             and (state["batch_size"], state["world_size"]) == (loader.reader.batch_size, loader.world_size)

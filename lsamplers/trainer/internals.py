@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from lsamplers.loading.adoption import Surroundings
+from lsamplers.loading.evaluation import with_seeded_workers
 from lsamplers.samplers.wrapped import length_of
 from lsamplers.stored import State
 from lsamplers.trainer.safe_point import Owed, SafePoint
@@ -42,7 +43,7 @@ _NEEDED = {
     "fit_loop.epoch_loop.": "_batches_that_stepped _num_ready_batches_reached _on_after_fetch _on_before_fetch "
     "_results.update_metrics _should_accumulate _should_check_val_epoch _should_check_val_fx advance batch_progress "
     "on_advance_end on_run_start update_lr_schedulers val_loop._last_val_dl_reload_epoch "
-    "val_loop._store_dataloader_outputs",
+    "val_loop._store_dataloader_outputs val_loop.on_run_end",
 }
 
 
@@ -214,7 +215,7 @@ class _EpochLoop(_Grafted, Base):  # type: ignore[misc]
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         due: bool = super()._should_check_val_fx(data_fetcher)
         run = training_run(self.trainer)
-        return due if run is None else run.decide_validation(due)
+        return due if run is None else run.validations.decide(due)
 
     def _broadcast_sigterm_tensor(self) -> None:
         if training_run(self.trainer) is None:
@@ -227,8 +228,17 @@ class _EvaluationLoop(_Grafted, Base):  # type: ignore[misc]
         if (adopt := getattr(source.instance, "_evaluation_loaders", None)) is None:
             super().setup_data()
             return
+        old = self._combined_loader
         with _intercepting(source, lambda build: adopt(self.trainer, build, source.name)):
             super().setup_data()
+        if self._combined_loader is not old and self.trainer.state.fn == "fit" and source.instance.replay_rng:
+            self._combined_loader.flattened = list(map(with_seeded_workers, self._combined_loader.flattened))
+
+    def on_run_end(self) -> Any:
+        results = super().on_run_end()
+        if run := training_run(self.trainer):
+            run.validations.finished()
+        return results
 
     def _store_dataloader_outputs(self) -> None:
         if hasattr(self._data_source.instance, "_evaluation_loaders"):
@@ -315,6 +325,22 @@ def fetch_of_last_batch(trainer: Any) -> Any:
     """What `after_fetch` returned for the batch last trained on. An unsized loader is one batch further."""
     fetcher = trainer.fit_loop._data_fetcher
     return fetcher.combined_loader.fetches[-1 - len(getattr(fetcher, "batches", ()))]
+
+
+def reads_ahead(trainer: Any) -> bool:
+    return bool(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
+
+
+def discard_batches(trainer: Any, count: int) -> bool:
+    """Returns whether the epoch has none left."""
+    fetcher, done = trainer.fit_loop._data_fetcher, batches_done(trainer)
+    goal = min(done + count, trainer.num_training_batches)
+    while done < goal and not fetcher.done:
+        next(fetcher)
+        done += 1
+    ended: bool = fetcher.done or done >= trainer.num_training_batches
+    set_batch(trainer, done, ended)
+    return ended
 
 
 def shards_parameters(trainer: Any) -> bool:

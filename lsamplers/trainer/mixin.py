@@ -92,7 +92,9 @@ class ResumableMixin:
         returned, mode = internals.split_combined(build())
         attributes.forget_changed_since(before)
         around, equal_steps = internals.surroundings(trainer), internals.shards_parameters(trainer)
-        structure = building.evaluation_loaders(self, returned, around, hook, equal_steps)
+        run = internals.fit_run(trainer) if trainer.state.fn == "fit" else None
+        seed = None if run is None else run.evaluation_seed()
+        structure = building.evaluation_loaders(self, returned, around, hook, equal_steps, seed)
         return structure if mode is None else internals.combine(trainer, structure, mode)
 
     def _unused_state(self) -> State | None:

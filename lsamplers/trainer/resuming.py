@@ -8,7 +8,7 @@ from typing import Any
 from lsamplers import ranks
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.stored import State
-from lsamplers.trainer import internals
+from lsamplers.trainer import averaging, internals
 from lsamplers.trainer.buffers import restore_tensors
 from lsamplers.trainer.feeds import Feeds
 from lsamplers.trainer.safe_point import Owed, SafePoint
@@ -65,8 +65,8 @@ class Resume:
                 f"This resume is not exact: when the checkpoint was written, {saved['inexact']}. "
                 "Resume from an earlier one if that matters.",
             )
-        restore_tensors(trainer.lightning_module, saved["tensors"])
         tracker.switches.restore(saved["switches"])
+        tracker.gradients.restore(saved["gradients"])
         if self.from_file:
             tracker.early_stops.restore(saved["early_stops"])
         internals.restore_callback_metrics(trainer, saved["metrics"])
@@ -78,6 +78,28 @@ class Resume:
             )
             self.saved = reseal(saved, point=self.point.state())
             internals.set_counters(trainer, self.point)
+        if self._trains_on():
+            restore_tensors(trainer.lightning_module, saved["tensors"])
+        else:
+            self._end_as_the_finished_run()
+
+    def _end_as_the_finished_run(self) -> None:
+        """With nothing to train, Lightning leaves out on_train_end, where an average replaces the weights."""
+        assert self.saved is not None
+        self.saved = {**self.saved, "tensors": averaging.live_weights(self.trainer) | self.saved["tensors"]}
+        for callback in averaging.stock_averagers(self.trainer):
+            callback.on_train_end(self.trainer, self.trainer.lightning_module)
+
+    def _trains_on(self) -> bool:
+        return self.must_reenter_epoch() or (self._has_epochs_left() and not internals.is_stopping(self.trainer))
+
+    def _has_epochs_left(self) -> bool:
+        return self.trainer.max_epochs in (None, -1) or self.point.epoch < self.trainer.max_epochs
+
+    def start_skips(self, name: str) -> int:
+        """Batches that on_train_epoch_start had skipped in the epoch that is being reentered."""
+        passes = self.saved["passes"] if self.saved is not None and self.point.inside_epoch else {}
+        return int(passes[name][3]) if name in passes else 0
 
     def restore_validation(self) -> None:
         if self.saved is None:
@@ -90,8 +112,7 @@ class Resume:
 
     def must_reenter_epoch(self) -> bool:
         """Even with `max_steps` reached, the last step's validation and the epoch's hooks may be owed."""
-        most = self.trainer.max_epochs
-        within = (most in (None, -1) or self.point.epoch < most) and self.trainer.num_training_batches > 0
+        within = self._has_epochs_left() and self.trainer.num_training_batches > 0
         return self.saved is not None and self.point.inside_epoch and not self.saved["stopped"] and within
 
     def load_feeds(self, feeds: Feeds, quiet: bool = False) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 from lsamplers import ranks
 from lsamplers.errors import StateMismatchError
 from lsamplers.loading.loader import STATE_FOLLOWS
+from lsamplers.permutation import derive_key
 from lsamplers.stored import State
-from lsamplers.trainer import building, callbacks, failure, internals
+from lsamplers.trainer import building, callbacks, failure, internals, skipping
 from lsamplers.trainer.feeds import Feeds
 from lsamplers.trainer.module_hook import ModuleHook
 from lsamplers.trainer.resuming import Resume
@@ -20,12 +21,15 @@ from lsamplers.trainer.second_fit import EndedFit, optimization_setup
 from lsamplers.trainer.seeds import Seeds
 from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import KEY, Tracker, check_intact
+from lsamplers.trainer.validating import Validations
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
 
 
 class Run:
-    tracker: Tracker  # from the start of training
+    # From the start of training:
+    tracker: Tracker
+    validations: Validations
 
     def __init__(self, datamodule: Any, trainer: Any) -> None:
         self.datamodule, self.trainer = datamodule, trainer
@@ -38,9 +42,7 @@ class Run:
         self._optimization_setup = ""
         self._training = self._started = self._failed = self._stale_loaders = False
         self._owed = Owed.NEXT_BATCH  # by the step before a resume
-        self._owed_validation: bool | None = None
-        self._polled_batches: list[float] = []
-        self._repeats_validation = self._resumed_at_epoch_end = False
+        self._resumed_at_epoch_end = False
 
     @classmethod
     def for_fit(cls, datamodule: Any, trainer: Any) -> "Run":
@@ -64,7 +66,7 @@ class Run:
             return
         saved = None
         if self._ended is not None and self._ended.can_be_continued():
-            saved = self._saved()
+            saved = (found := self._saved()) and self._ended.continued(found)
             self._ended.undo_partial_epoch_end()
         self._resume = None if saved is None else Resume(self.trainer, saved, from_file=False)
         self._seeds = Seeds(saved)
@@ -124,6 +126,9 @@ class Run:
                 feed.manage()
         return internals.combine_feeds(trainer, structure, feeds.mode, feeds.marks, first=resuming or not self._started)
 
+    def evaluation_seed(self) -> int:
+        return derive_key(self._seeds.for_data()[0], "evaluation")
+
     def follow_dataset(self) -> None:
         """Between epochs, ask for the loaders again if their dataset was replaced by one of another length."""
         between_epochs = not any(feed.loader.reader.sampler.held for feed in self.feeds)
@@ -136,6 +141,7 @@ class Run:
         if resume is not None and not resume.from_file and self._ended is not None:
             self._ended.carry_optimization(self._optimization_setup)
         self.tracker, self.signals, self._ended = Tracker(trainer, self.feeds), Signals(trainer), None
+        self.validations = Validations(self)
         self.signals.install()
         anew = False
         if resume is not None:
@@ -158,7 +164,7 @@ class Run:
             self.signals.uninstall()
             self.tracker.finish()
         finally:
-            self._training = self._stale_loaders = self._repeats_validation = False
+            self._training = self._stale_loaders = False
             self.tracker.freeze_volatile()
             self.module_hook.put_back()
             trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, callbacks.Last)]
@@ -205,16 +211,20 @@ class Run:
         self.tracker.begin_moving("on_train_epoch_start")
         if self._resume is not None and self.tracker.snapshot is not None:
             self.tracker.snapshot.keep_model()
+        for feed in self.feeds:
+            feed.before_start_hooks(0 if resume is None else resume.start_skips(feed.name))
         self.seed("epoch start")
 
     def _load(self, resume: Resume) -> bool:
         asked = [feed.loader.skipping for feed in self.feeds]
         index_holds = resume.load_feeds(self.feeds)
-        for feed, skipping in zip(self.feeds, asked, strict=True):
-            feed.loader.skipping += skipping
+        for feed, batches in zip(self.feeds, asked, strict=True):
+            feed.loader.skipping += batches
         return index_holds
 
     def start_hooks_ran(self) -> None:
+        for feed in self.feeds:
+            feed.after_start_hooks()
         if self._resume is not None and not self.tracker.undo_hooks(self._resume.checkpoint):
             message = (
                 "on_train_epoch_start ran again and changed parameters, and the model is too large to put them back"
@@ -237,9 +247,9 @@ class Run:
         self.datamodule._apply_waiting_resets()
         if internals.update_lengths(trainer) and trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        fetched, self._owed, self._owed_validation = 0, Owed.NEXT_BATCH, None
+        fetched, self._owed, self.validations.owed = 0, Owed.NEXT_BATCH, None
         if resume is not None:
-            point, self._owed_validation = resume.reenter_epoch(self.feeds, index_holds)
+            point, self.validations.owed = resume.reenter_epoch(self.feeds, index_holds)
             fetched, self._owed = point.fetched, point.owed
             resume.announce(self.feeds, point.batch)
         self._resumed_at_epoch_end = internals.epoch_is_complete(trainer)
@@ -253,13 +263,9 @@ class Run:
         """Do what the step before a checkpoint had left to do."""
         if self._owed is not Owed.NEXT_BATCH:
             internals.finish_step(self.trainer)
-        elif self._owed_validation:
-            self._validate()
-        self._owed_validation = None
-
-    def _validate(self) -> None:
-        self.seed("validation", internals.batches_done(self.trainer))
-        internals.validate(self.trainer)
+        elif self.validations.owed:
+            self.validations.validate()
+        self.validations.owed = None
 
     def before_batch(self) -> bool:
         """Returns whether the epoch has another batch."""
@@ -272,22 +278,17 @@ class Run:
         return True
 
     def _skip(self) -> bool:
+        trainer = self.trainer
         self.tracker.take_changes(for_good=False)
-        for feed in self.feeds:
-            feed.skip()
-        trainer, index = self.trainer, self.feeds.batch_index()
-        length = trainer.num_training_batches
-        if index is not None:
-            internals.set_batch(trainer, min(index, length), index >= length, move_fetcher=True)
-        ended = index is not None and index >= length
+        marks, ended = skipping.carry_out(trainer, self.feeds)
         if ended:
             internals.update_epoch_schedulers(trainer, plateau=False)
         if not self.tracker.moving:
             trainer.lightning_module.zero_grad()  # Lightning does so only at the start of an accumulation window
-            if index is not None:
-                self.tracker.set(Owed.NEXT_BATCH, self.feeds.marks())
+            if marks is not None:
+                self.tracker.set(Owed.NEXT_BATCH, marks)
         if ended and trainer.check_val_every_n_epoch is not None and internals.validates_this_epoch(trainer):
-            self._validate()
+            self.validations.validate()
         return not ended
 
     def batch_ended(self, arguments: tuple[Any, ...]) -> None:
@@ -312,51 +313,7 @@ class Run:
             self.signals.poll_if_alone()
             self.signals.act()
 
-    def decide_validation(self, due: bool) -> bool:
-        trainer = self.trainer
-        if self._owed_validation is not None:
-            due, self._owed_validation = self._owed_validation, None
-        else:
-            scheduled = due and (not trainer.should_stop or internals.validation_is_scheduled(trainer))
-            if internals.seconds_since_validation(trainer) is not None:
-                scheduled = bool(ranks.largest(scheduled))  # clocks differ
-            if due and not scheduled and not internals.epoch_is_complete(trainer):
-                self.tracker.stop()
-            due |= scheduled
-        if due:
-            self.seed("validation", internals.batches_done(trainer))
-        return due
-
-    def validation_started(self) -> None:
-        if self.tracker.moving:
-            self.tracker.begin_moving("on_validation_end")
-        # Ranks can only ask each other about signals in batches that all of them have.
-        lengths = zip(*ranks.gather(list(self.trainer.num_val_batches)), strict=True)
-        alone = ranks.process_count() == 1
-        self._polled_batches = [min(each) if alone or max(each) != float("inf") else 0 for each in lengths]
-        self.seed("validation start", internals.batches_done(self.trainer))
-
-    def before_validation_batch(self, batch: int, loader: int) -> None:
-        if not self.tracker.moving and batch < self._polled_batches[loader]:
-            self.signals.poll()
-            self.signals.act()
-
-    def validation_ended(self) -> None:
-        tracker = self.tracker
-        if not tracker.moving and tracker.mark is not None and tracker.mark.point.owed is Owed.VALIDATION:
-            # The module's hook comes after ModelCheckpoint, and may need all that the validation has gathered.
-            self._repeats_validation = internals.overrides(self.trainer.lightning_module, "on_validation_end")
-            if self._repeats_validation:
-                tracker.begin_moving("on_validation_end")
-            else:
-                tracker.owe_less(Owed.STEP_END)
-        if not self._repeats_validation:  # which must stay due until then
-            internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
-
     def after_step(self) -> None:
-        if self._repeats_validation:
-            self._repeats_validation = False
-            self.tracker.keep_what_moved()
         self.tracker.owe_less(Owed.NEXT_BATCH)
 
     @contextmanager
@@ -399,7 +356,9 @@ class Run:
         self._failed = True
         if not self._started:
             failure.forbid_saving(self.trainer)
-        elif not self.signals.raised:
+            return
+        self.validations.failed()
+        if not self.signals.raised:
             failure.save_alone_if_need_be(self.trainer)
 
     def before_saving(self) -> None:
@@ -422,6 +381,5 @@ class Run:
         if not (self._started or self._ended) or self.tracker.mark is None:
             return None
         hook = self.module_hook.owed()
-        return self.tracker.describe(
-            self._seeds.state(), hook and f"the LightningModule's {hook} had not run for the last step"
-        )
+        problem = f"the LightningModule's {hook} had not run for the last step" if hook else self.validations.problem()
+        return self.tracker.describe(self._seeds.state(), problem)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lsamplers.stored import digest
+from lsamplers.stored import State, digest
 from lsamplers.trainer import internals
 from lsamplers.trainer.tracker import Tracker
 
@@ -31,6 +31,10 @@ class EndedFit:
     def can_be_continued(self) -> bool:
         """Not if the user has reset Lightning's counters."""
         return self._counters == (self.trainer.current_epoch, self.trainer.global_step)
+
+    def continued(self, saved: State) -> State:
+        """After whole epochs, the next fit starts from the weights that the hooks at the end of training left."""
+        return saved if self.tracker.moving or self.tracker.mark is None else {**saved, "tensors": {}}
 
     def undo_partial_epoch_end(self) -> None:
         if self.tracker.snapshot is not None and self.tracker.is_untouched():

@@ -1,11 +1,12 @@
 """What hooks change and checkpoints hold. With a snapshot from before, a hook can run twice and count once."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lsamplers.stored import State, digest
 from lsamplers.trainer import internals
@@ -30,22 +31,27 @@ def copied(value: Any) -> Any:
     return _mapped(value, lambda tensor: tensor.clone() if tensor.numel() <= SMALL else tensor)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     return _mapped(value, lambda tensor: tensor.to("cpu", copy=True))
 
 
+def hooked_callbacks(trainer: Any, hooks: Sequence[str]) -> list[Any]:
+    """Those with one of these hooks, apart from the kinds that never change the model."""
+    kinds = internals.lightning_module(trainer, "callbacks")
+    return [
+        callback
+        for callback in trainer.callbacks
+        if not isinstance(callback, kinds.Checkpoint | kinds.Timer | kinds.ProgressBar)
+        and not type(callback).__module__.startswith("lsamplers.trainer")
+        and any(overrides(callback, hook) for hook in hooks)
+    ]
+
+
 class Snapshot:
-    def __init__(self, trainer: Any, datamodule: Any, hook: str) -> None:
+    def __init__(self, trainer: Any, datamodule: Any, hooks: Sequence[str]) -> None:
         self.trainer, self.datamodule, module = trainer, datamodule, trainer.lightning_module
-        kinds = internals.lightning_module(trainer, "callbacks")
-        hooked = [
-            callback
-            for callback in trainer.callbacks
-            if overrides(callback, hook)
-            and not isinstance(callback, kinds.Checkpoint | kinds.Timer | kinds.ProgressBar)
-            and not type(callback).__module__.startswith("lsamplers.trainer")
-        ]
-        self._hooked = [module, *hooked] if hooked or overrides(module, hook) else []
+        hooked = hooked_callbacks(trainer, hooks)
+        self._hooked = [module, *hooked] if hooked or any(overrides(module, hook) for hook in hooks) else []
         watched = {*hooked, *trainer.early_stopping_callbacks}
         self._callbacks = [(callback, copied(state)) for callback in watched if (state := callback.state_dict())]
         self._datamodule = deepcopy(datamodule.state_dict())
@@ -69,14 +75,18 @@ class Snapshot:
     def _savers(self) -> list[Any]:
         return list(filter(internals.saves_by_hook, self._hooked))
 
+    def keep_parameters(self) -> None:
+        if self._parameters is None and self._hooked and not internals.shards_parameters(self.trainer):
+            live = {name: each for name, each in self.trainer.lightning_module.named_parameters() if not is_lazy(each)}
+            if sum(each.numel() for each in live.values()) <= _MOST_PARAMETERS:
+                self._parameters = on_host(live)
+
     def keep_model(self) -> None:
         """Worth a copy of the parameters and the optimizers only where a hook is sure to run twice."""
-        trainer, module = self.trainer, self.trainer.lightning_module
-        small = sum(each.numel() for each in module.parameters()) <= _MOST_PARAMETERS
-        if self._parameters is None and self._hooked and small and not internals.shards_parameters(trainer):
-            self._parameters = _on_host(dict(module.named_parameters()))
-            whole = [each for each in trainer.optimizers if not hasattr(each, "consolidate_state_dict")]
-            self._optimizers = [_on_host(each.state_dict()) for each in whole] if whole == trainer.optimizers else []
+        self.keep_parameters()
+        optimizers = self.trainer.optimizers
+        if self.has_parameters() and not any(hasattr(each, "consolidate_state_dict") for each in optimizers):
+            self._optimizers = self._optimizers or [on_host(each.state_dict()) for each in optimizers]
 
     def keep_own_entries(self) -> None:
         if self._savers() and not internals.shards_parameters(self.trainer):

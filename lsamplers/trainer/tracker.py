@@ -6,10 +6,11 @@ from typing import Any
 
 from lsamplers import ranks
 from lsamplers.stored import State, check_format, check_seal, digest, seal
-from lsamplers.trainer import internals
+from lsamplers.trainer import averaging, internals
 from lsamplers.trainer.buffers import Buffers, Tensors, restore_tensors
 from lsamplers.trainer.early_stopping import EarlyStops
 from lsamplers.trainer.feeds import Feeds, Marks
+from lsamplers.trainer.gradients import PendingGradients
 from lsamplers.trainer.safe_point import Owed, SafePoint
 from lsamplers.trainer.snapshot import Snapshot
 from lsamplers.trainer.switches import Switches
@@ -42,6 +43,7 @@ class Tracker:
         self.buffers = Buffers(trainer.lightning_module)
         self.switches = Switches(trainer.lightning_module)
         self.early_stops = EarlyStops(trainer)
+        self.gradients = PendingGradients(trainer)
         self.mark: _Mark | None = None
         self.moving = False  # the model may have changed since the mark, in a way that a resume repeats
         self.snapshot: Snapshot | None = None
@@ -49,6 +51,7 @@ class Tracker:
         self._frozen: State = {}
         self._clock: float | None = None
         self._takes_changes = False
+        self._unaveraged: Tensors = {}
         self._final: tuple[Tensors, str | None, int, str] | None = None
 
     def set(self, owed: Owed, feeds: Marks | None) -> None:
@@ -64,6 +67,8 @@ class Tracker:
                 report = self.feeds.report(feeds or self.feeds.marks()), _sum_states(sums) if watched else None
                 reports, all_sums = zip(*ranks.gather(report), strict=True)
                 gathered, sums_by_rank = self.feeds.receive(list(reports)), list(all_sums) if watched else []
+        if owed is Owed.VALIDATION and self.moving:
+            self.gradients.look()
         if owed is not Owed.VALIDATION:
             self.switches.look(modes=True)
         self.mark = _Mark(point, feeds, gathered, sums, sums_by_rank)
@@ -78,16 +83,16 @@ class Tracker:
         """The round of hooks since the mark is complete, and will not be repeated."""
         self.moving, self.snapshot = False, None
 
-    def begin_moving(self, hook: str | None = None) -> None:
-        """What follows will be repeated by a resume: a step, or Lightning's round of `hook`."""
+    def begin_moving(self, *hooks: str) -> None:
+        """What follows will be repeated by a resume: a step, or Lightning's round of these hooks."""
         if not self.moving:
-            if hook is not None:
+            if hooks:
                 self.take_changes(for_good=False)
             self.buffers.keep()
             self._clock = internals.seconds_since_validation(self.trainer)
             self.moving = True
-        if hook is not None and self.snapshot is None:
-            self.snapshot = Snapshot(self.trainer, self.feeds.datamodule, hook)
+        if hooks and self.snapshot is None:
+            self.snapshot = Snapshot(self.trainer, self.feeds.datamodule, hooks)
 
     def take_changes(self, for_good: bool) -> None:
         if self.mark is not None and self.mark.feeds and self._takes_changes:
@@ -115,6 +120,10 @@ class Tracker:
         restore_tensors(self.trainer.lightning_module, self.buffers.changed())
         return not lost
 
+    def keep_unaveraged(self) -> None:
+        if not self.moving:
+            self._unaveraged = averaging.live_weights(self.trainer)
+
     def finish(self) -> None:
         """Training is over. Whatever happens to the model from here on is the user's doing, and stays."""
         self.take_changes(for_good=True)
@@ -132,13 +141,15 @@ class Tracker:
         if self._final is not None:
             return self._final[:2] if self._final[2] == self.buffers.parameter_versions() else ({}, None)
         if not self.moving or self.mark is None:
-            return {}, None
+            return self._unaveraged, None
         tensors, snapshot, problem = self.buffers.changed(), self.snapshot, None
         covered = internals.shards_parameters(self.trainer) or (snapshot is not None and snapshot.has_parameters())
         if self.trainer.global_step != self.mark.point.global_step:
             problem = "an optimizer had stepped in a batch that was not finished"
         elif not covered and self.buffers.parameters_moved():
             problem = "parameters had changed in a step or hook that was not finished"
+        elif self.gradients.were_added_to():
+            problem = "a step that was not finished had added to the gradients of earlier ones"
         elif unsure := self.buffers.unsure_about(tensors):
             problem = f"the large buffer {unsure[0]} had changed through .data after a long time unchanged"
             tensors = {name: tensor for name, tensor in tensors.items() if name not in unsure}
@@ -154,6 +165,7 @@ class Tracker:
             "validation_interval": interval
             if isinstance(interval := getattr(trainer, "val_check_batch", None), int)
             else None,
+            "gradients": self.gradients.saved(),
             "early_stops": self.early_stops.decided(),
             "loader_epochs": list(internals.loader_epochs(trainer)),
         }

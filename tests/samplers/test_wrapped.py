@@ -1,4 +1,6 @@
 import itertools
+import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -11,10 +13,10 @@ from tests.samplers.test_contract import stored
 
 class Private:
     def __init__(self):
-        self.generator, self.epochs = np.random.RandomState(), []
+        self.hidden, self.epochs = {"generator": np.random.RandomState()}, []
 
     def __iter__(self):
-        return iter(self.generator.permutation(1000))
+        return iter(self.hidden["generator"].permutation(1000))
 
     def set_epoch(self, epoch):
         self.epochs.append(epoch)
@@ -22,10 +24,10 @@ class Private:
 
 class Stateful(Private):
     def state_dict(self):
-        return {"generator": self.generator.get_state()}
+        return {"generator": self.hidden["generator"].get_state()}
 
     def load_state_dict(self, state):
-        self.generator.set_state(state["generator"])
+        self.hidden["generator"].set_state(state["generator"])
 
 
 def with_generator():
@@ -76,3 +78,54 @@ def test_sampler_that_saves_its_own_position_loses_no_epoch(read):
 
 def test_an_empty_batch_is_kept():
     assert list(WrappedSampler([[1, 2], [], [3]])) == [[1, 2], [], [3]]
+
+
+class InPlace:
+    def __init__(self, held, shuffler=np.random):
+        self.held, self.shuffler = held, shuffler
+
+    def __iter__(self):
+        parts = list(self.held.values()) if isinstance(self.held, dict) else [self.held]
+        for part in parts:
+            self.shuffler.shuffle(part.numpy() if torch.is_tensor(part) else part)
+        return itertools.chain(*parts)
+
+
+class CountsEpochs:
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.default_rng(self.epoch).permutation(20))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: InPlace(random.sample(range(20), 20)),
+        lambda: InPlace(np.arange(20)),
+        lambda: InPlace(torch.arange(20)),
+        lambda: InPlace([(0, 1), (2, 3, 4), (5,), (6, 7), (8, 9)]),
+        lambda: InPlace(defaultdict(list, {np.int64(1): list(range(9)), "b": np.arange(9, 20)})),
+        lambda: InPlace(list(range(20)), random.Random()),
+        lambda: InPlace(list(range(20)), np.random.RandomState()),
+        lambda: InPlace(list(range(20)), np.random.default_rng()),
+        CountsEpochs,
+    ],
+)
+@pytest.mark.parametrize("inside", [False, True])
+def test_what_drawing_changes_in_a_sampler_comes_back(make, inside):
+    sampler, twin, third = (WrappedSampler(make()) for _ in range(3))
+    list(sampler), inside and sampler.next(2)
+    twin.load_state_dict(stored(sampler.state_dict()))
+    third.load_state_dict(stored(twin.state_dict()))
+    assert [list(third) for _ in range(3)] == [list(sampler) for _ in range(3)]
+    assert type(getattr(third.sampler, "held", None)) is type(getattr(sampler.sampler, "held", None))
+
+
+def test_other_indices_are_not_replaced_by_the_saved_ones():
+    sampler, twin = WrappedSampler(InPlace([12, 34, 5, 6])), WrappedSampler(InPlace([14, 32, 5, 6]))
+    list(sampler)
+    twin.load_state_dict(sampler.state_dict())
+    assert sorted(twin) == [5, 6, 14, 32]

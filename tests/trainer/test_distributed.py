@@ -360,3 +360,13 @@ def continues_after_lone_failure():
 def test_one_rank_saves_everyones_state_after_an_exception_without_a_collective():
     on_ranks(2, fails_alone)
     on_ranks(2, continues_after_lone_failure)
+
+
+def unshuffled_pair():
+    return run(partial(Data, lambda _: [DataLoader(Noisy(30), 4), DataLoader(Noisy(30), 4)]), max_epochs=1).model.seen
+
+
+def test_unshuffled_loaders_stay_paired_where_lightning_shuffles_them():
+    batches = [batch for rank in on_ranks(2, unshuffled_pair) for _, batch in rank]
+    assert all(batch[: len(batch) // 2] == batch[len(batch) // 2 :] for batch in batches)
+    assert batches[0][:4] != [0, 1, 2, 3]

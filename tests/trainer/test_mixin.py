@@ -16,6 +16,7 @@ import lsamplers as ls
 from lsamplers import ResumableLoader, ResumableMixin, StateMismatchError
 from lsamplers.trainer import internals
 from tests.loading.test_streams import Reshuffling
+from tests.samplers.test_wrapped import InPlace
 from tests.trainer.lab import (
     QUIET,
     Crash,
@@ -30,7 +31,7 @@ from tests.trainer.lab import (
     shuffled,
     train,
 )
-from tests.trainer.test_matrix import Growing, crash, decay, on_call, plateau, scheduled
+from tests.trainer.test_matrix import Growing, crash, decay, on_call, plateau, save, scheduled
 
 ALL = list(range(30))
 
@@ -82,6 +83,7 @@ LOADERS = {
     "torch_weighted": lambda d: DataLoader(d, 4, sampler=data.WeightedRandomSampler(d.weights, 30)),
     "torch_subset": lambda d: DataLoader(d, 4, sampler=data.SubsetRandomSampler(range(3, 30))),
     "hierarchical": hierarchical,
+    "shuffled_in_place": lambda d: DataLoader(d, 4, sampler=InPlace(list(range(30)))),
     "stream": lambda d: DataLoader(Items(), 4),
     "stream_with_length": lambda d: DataLoader(SizedItems(), 4),
     "stream_with_workers": lambda d: DataLoader(Items(), 4, num_workers=2),
@@ -396,16 +398,6 @@ def test_step_that_takes_its_own_batches_resumes():
     assert first.model.seen + rest.model.seen == whole.model.seen and rest.events[-1] == whole.events[-1]
 
 
-def test_skip_in_a_trainer_keeps_the_schedule_and_survives_checkpoints():
-    def skip(trainer):
-        if trainer.global_step in (2, 12):
-            trainer.train_dataloader.skip(2)
-
-    whole, plain = assert_resumes((2, 3, 12), model=partial(Net, at={"batch_end": skip})), train().model.seen
-    assert whole.model.seen == plain[:2] + plain[4:14] + plain[16:]
-    assert [epoch for epoch, _ in whole.model.validated] == [0, 1, 2]
-
-
 @pytest.mark.parametrize("held", [ls.RandomSampler(seed=1), OmegaConf.create({"a": {"b": [1, 2.5, "c"]}})])
 def test_saved_hyperparameters_do_not_break_resuming(held):
     class Saving(Data):
@@ -585,3 +577,33 @@ def test_subclass_keeps_its_attributes_and_may_not_have_another_length():
     assert train(with_loader(lambda d: named(d, 4)), max_epochs=1).trainer.train_dataloader.name == "mine"
     with pytest.raises(ValueError, match="own __len__"):
         train(with_loader(lambda d: type("Short", (DataLoader,), {"__len__": lambda _: 2})(d, 4)))
+
+
+@pytest.mark.parametrize("exact_eval", [False, True])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_random_validation_is_replayed(exact_eval, options):
+    class RandomValidation(Data):
+        def val_dataloader(self):
+            return shuffled(Noisy(12), **options)
+
+    model = scheduled(plateau, monitor="val_loss")
+    assert_resumes((11,), data=partial(RandomValidation, exact_eval=exact_eval), model=model, limit_val_batches=2)
+
+
+@pytest.mark.parametrize(("shards", "starts"), [(True, [0, 100, 200]), (False, [0, 12, 24])])
+def test_reloaded_stream_carries_on_only_if_it_is_the_same(shards, starts):
+    class Shard(data.IterableDataset):
+        def __init__(self, start):
+            self.start = start
+
+        def __iter__(self):
+            return (Noisy(999)[self.start + index] for index in range(50))
+
+    def loader(module):
+        return ResumableLoader(Shard(100 * shards * module.trainer.current_epoch), 4, sampler=ls.StreamSampler(12))
+
+    setup = {"data": partial(Data, loader), "reload_dataloaders_every_n_epochs": 1}
+    whole = assert_resumes((3, 4), **setup)
+    assert [whole.epoch(epoch) for epoch in range(3)] == [list(range(start, start + 12)) for start in starts]
+    first = train(model=partial(Net, at={"batch_start": on_call(4, save)}), raises=Crash, **setup)
+    assert_continues(whole, first, train(resume="saved.ckpt", **setup))

@@ -1,0 +1,111 @@
+"""An average of the weights that stands in for them during validation, or replaces them when training ends."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+
+from lsamplers.trainer import snapshot
+from tests.trainer.lab import Crash, L, Net, assert_continues, train
+from tests.trainer.test_matrix import checkpointed, crash, on_call, on_exception
+
+pytestmark = pytest.mark.filterwarnings("error:.*not exact")
+stock = pytest.mark.skipif(not hasattr(L.callbacks, "EMAWeightAveraging"), reason="from Lightning 2.6 on")
+
+
+def swap(pairs):
+    for live, average in pairs:
+        live.data, average.data = average.data, live.data
+
+
+class Averaging(Net):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.register_buffer("mean_weight", self.layers[0].weight.detach().clone())
+
+    def on_train_batch_end(self, *_):
+        self.mean_weight.lerp_(self.layers[0].weight.detach(), 0.2)
+
+    def on_validation_start(self):
+        swap([(self.layers[0].weight, self.mean_weight)])
+
+    on_validation_end = on_validation_start
+
+
+class OwnAverage(L.Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = torch.zeros_like(module.layers[0].weight)
+
+    def on_validation_start(self, trainer, module):
+        swap([(module.layers[0].weight, self.average)])
+
+    on_validation_end = on_validation_start
+
+
+def ema():
+    return L.callbacks.EMAWeightAveraging(decay=0.8)
+
+
+def terminate(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def interrupted_in_validation(model, callbacks, action):
+    origin = on_exception((Crash, SystemExit), validation=on_call(5, action))
+    callbacks = [*callbacks, *origin["callbacks"]]
+    return train(model=partial(model, at=origin["at"]), callbacks=callbacks, raises=origin["raises"])
+
+
+@pytest.mark.parametrize(
+    ("model", "callbacks", "action"),
+    [
+        (Averaging, list, crash),
+        (Averaging, list, terminate),
+        (Net, lambda: [OwnAverage()], terminate),
+        pytest.param(Net, lambda: [ema()], crash, marks=stock),
+        pytest.param(Net, lambda: [ema()], terminate, marks=stock),
+    ],
+)
+def test_interruption_inside_a_validation_resumes_with_the_live_weights(model, callbacks, action):
+    whole, first = train(model=model, callbacks=callbacks()), interrupted_in_validation(model, callbacks(), action)
+    rest = train(model=model, callbacks=callbacks(), resume="saved.ckpt")
+    assert rest.model.seen == whole.model.seen[len(first.model.seen) :]
+    assert all(map(torch.equal, rest.model.parameters(), whole.model.parameters()))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_checkpoint_at_validation_end_holds_the_average_and_resumes_with_the_live_weights(accumulation):
+    setup = {"model": Averaging, "val_check_interval": 3, "accumulate_grad_batches": accumulation}
+    first = train(**setup, **checkpointed(3, save_on_train_epoch_end=False))
+    assert torch.equal(torch.load("saved.ckpt")["state_dict"]["layers.0.weight"], first.model.layers[0].weight)
+    assert_continues(train(**setup), first, train(resume="saved.ckpt", **setup))
+
+
+def test_swap_that_cannot_be_undone_is_marked(monkeypatch):
+    interrupted_in_validation(Net, [OwnAverage()], crash)
+    assert "swapped" in torch.load("saved.ckpt")["lsamplers"]["inexact"]
+    os.remove("saved.ckpt")
+    monkeypatch.setattr(snapshot, "_MOST_PARAMETERS", 0)
+    interrupted_in_validation(Averaging, [], crash)
+    assert "swapped" in torch.load("saved.ckpt")["lsamplers"]["inexact"]
+
+
+@stock
+@pytest.mark.parametrize("limit", [{"max_steps": 6}, {"max_steps": 8}, {"max_epochs": 2}])
+def test_checkpoint_after_fit_trains_on_from_the_live_weights_or_stays_averaged(limit):
+    first = train(callbacks=[ema()], **limit)
+    first.trainer.save_checkpoint("saved.ckpt")
+    finished = train(callbacks=[ema()], resume="saved.ckpt", **limit)
+    assert all(map(torch.equal, finished.model.parameters(), first.model.parameters()))
+    finished.trainer.save_checkpoint("again.ckpt")
+    for path in ("saved.ckpt", "again.ckpt"):
+        assert_continues(train(callbacks=[ema()]), first, train(callbacks=[ema()], resume=path))
+
+
+@stock
+def test_finished_run_resumed_from_its_last_checkpoint_ends_averaged_too():
+    whole = train(callbacks=[ema(), L.callbacks.ModelCheckpoint(".", "saved", enable_version_counter=False)])
+    rest = train(callbacks=[ema()], resume="saved.ckpt")
+    assert all(map(torch.equal, rest.model.parameters(), whole.model.parameters()))
