@@ -40,7 +40,8 @@ def both(name: str, dataset: object, units: int, target: float | None, **options
     ours, peer = (
         Side(lambda kind=kind: drain(kind(dataset, **options)), units) for kind in (ls.ResumableLoader, data.DataLoader)
     )
-    return Case(name, ours, "DataLoader", peer, target, seconds=5)
+    # Three processes on two cores vary by a tenth from one run to the next, so they need many rounds.
+    return Case(name, ours, "DataLoader", peer, target, seconds=40 if options.get("num_workers") else 5)
 
 
 def loaders(_: Path | None) -> Iterator[Case]:
@@ -60,7 +61,7 @@ def loaders(_: Path | None) -> Iterator[Case]:
         "`TensorDataset`, batches of 1", data.Subset(tensors, range(10_000)), 10_000, None, batch_size=1, shuffle=True
     )
     for batch, workers in [(32, 0), (32, 2), (256, 0), (256, 2), (1, 0)]:
-        size, name = 4096 * (1 + 2 * workers), f"ordinary dataset, batches of {batch}, {workers} workers"
+        size, name = 4096 * (workers or 1), f"ordinary dataset, batches of {batch}, {workers} workers"
         yield both(
             name, Ordinary(size), size, 0.95 if batch > 1 else None, batch_size=batch, shuffle=True, num_workers=workers
         )

@@ -77,7 +77,9 @@ def test_fabric_loop_under_torchrun_resumes_exactly():
 
 def test_demo_shows_no_difference_for_us_and_one_for_a_plain_loader():
     rows = {
-        row[0]: row[1:] for line in python(EXAMPLES / "demo.py").stdout.splitlines() if (row := re.split(r"  +", line))
+        row[0]: row[1:]
+        for line in python(EXAMPLES / "demo.py", limit=220).stdout.splitlines()
+        if (row := re.split(r"  +", line))
     }
     for name in ("samples repeated", "samples missed", "largest weight difference"):
         assert rows[name][0] == "0" and float(rows[name][1]) > 0

@@ -24,6 +24,17 @@ def live_weights(trainer: Any) -> Tensors:
     return weights
 
 
+def put_average_in(trainer: Any) -> None:
+    """What the stock callbacks do in on_train_end."""
+    module, swa = trainer.lightning_module, internals.lightning_module(trainer, "callbacks").StochasticWeightAveraging
+    # With BatchNorm, SWA's average went in before its extra epoch.
+    pending = [
+        each for each in trainer.callbacks if isinstance(each, swa) and not each.pl_module_contains_batch_norm(module)
+    ]
+    for callback in stock_averagers(trainer) + pending:
+        callback.on_train_end(trainer, module)
+
+
 def _surrounds_validation(thing: Any) -> bool:
     return all(any(internals.overrides(thing, hook) for hook in hooks) for hooks in (_OPENING, _CLOSING))
 

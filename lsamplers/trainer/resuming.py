@@ -87,8 +87,7 @@ class Resume:
         """With nothing to train, Lightning leaves out on_train_end, where an average replaces the weights."""
         assert self.saved is not None
         self.saved = {**self.saved, "tensors": averaging.live_weights(self.trainer) | self.saved["tensors"]}
-        for callback in averaging.stock_averagers(self.trainer):
-            callback.on_train_end(self.trainer, self.trainer.lightning_module)
+        averaging.put_average_in(self.trainer)
 
     def _trains_on(self) -> bool:
         return self.must_reenter_epoch() or (self._has_epochs_left() and not internals.is_stopping(self.trainer))

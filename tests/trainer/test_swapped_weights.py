@@ -104,8 +104,23 @@ def test_checkpoint_after_fit_trains_on_from_the_live_weights_or_stays_averaged(
         assert_continues(train(callbacks=[ema()]), first, train(callbacks=[ema()], resume=path))
 
 
-@stock
-def test_finished_run_resumed_from_its_last_checkpoint_ends_averaged_too():
-    whole = train(callbacks=[ema(), L.callbacks.ModelCheckpoint(".", "saved", enable_version_counter=False)])
-    rest = train(callbacks=[ema()], resume="saved.ckpt")
+def without_batch_norm():
+    model = Net()
+    model.layers[2] = torch.nn.Identity()
+    return model
+
+
+def swa():
+    return L.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "average"), [pytest.param(Net, ema, marks=stock), (without_batch_norm, swa), (Net, swa)]
+)
+def test_finished_run_resumed_from_its_last_checkpoint_ends_averaged_too(model, average):
+    last = L.callbacks.ModelCheckpoint(".", "saved", enable_version_counter=False)
+    whole, rest = (
+        train(model=model, callbacks=[average(), last]),
+        train(model=model, callbacks=[average()], resume="saved.ckpt"),
+    )
     assert all(map(torch.equal, rest.model.parameters(), whole.model.parameters()))
