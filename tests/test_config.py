@@ -1,5 +1,6 @@
 import inspect
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -196,7 +197,7 @@ def test_damaged_config_is_refused_or_means_what_it_says(data):
         return
     for name in ("size", "epoch_size", "seed", "replacement"):
         if (said := values.get(name)) not in (None, ""):
-            assert getattr(sampler, name) == (float(said) if isinstance(said, str) else said)
+            assert getattr(sampler, name) == (said if isinstance(said, bool) else Decimal(str(said)))
             assert isinstance(said, bool) == (name == "replacement")
 
 

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -319,6 +318,8 @@ def test_exact_evaluation_equals_one_process(world):
 
 
 def tensor_parallel():
+    from torch.distributed.fsdp import fully_shard  # from torch 2.6 on
+
     class Sharded(Net):
         def configure_model(self):
             fully_shard(self.layers[0], mesh=self.device_mesh["data_parallel"])
