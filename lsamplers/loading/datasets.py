@@ -86,7 +86,4 @@ def _make_up(dataset: Any, seen: set[int]) -> Any:
     inner = [
         value for value in attributes.values() if isinstance(value, Dataset) or hasattr(type(value), "column_names")
     ]
-    parts = [found for value in inner if (found := _make_up(value, seen)) is not None]
-    if "dataset" in attributes and "indices" in attributes:  # a home-made Subset
-        parts.append(attributes["indices"])
-    return parts or None
+    return [found for value in inner if (found := _make_up(value, seen)) is not None] or None

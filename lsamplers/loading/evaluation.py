@@ -16,8 +16,8 @@ from lsamplers.samplers.sharding import Tail
 
 
 class _SeededRequests:
-    def __init__(self, requests: Any) -> None:
-        self.requests = requests
+    def __init__(self, requests: Any, seed: int | None) -> None:
+        self.requests, self.seed = requests, seed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "requests"), name)
@@ -26,18 +26,20 @@ class _SeededRequests:
         return len(self.requests)
 
     def __iter__(self) -> Iterator[Seeded]:
-        seed = torch.initial_seed()  # the run has just set it from its position
+        seed = torch.initial_seed() if self.seed is None else self.seed  # the run has just seeded from its position
         return (Seeded(indices, derive_key(seed, "validation", at)) for at, indices in enumerate(self.requests))
 
 
-def with_seeded_workers(loader: Any) -> Any:
+def with_seeded_workers(loader: Any, run_seed: int) -> Any:
     """Persistent workers' generators would run on from one validation to the next, and start afresh on resume."""
     plain = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
     if not plain or not loader.persistent_workers:
         return loader
     twin, name = copy(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+    seed = None if loader.generator is None else loader.generator.initial_seed()
     # With a generator of its own, starting the workers leaves the global one alone.
-    vars(twin).update({name: _SeededRequests(getattr(loader, name))}, generator=torch.Generator(), _iterator=None)
+    generator = torch.Generator().manual_seed(run_seed if seed is None else seed)
+    vars(twin).update({name: _SeededRequests(getattr(loader, name), seed)}, generator=generator, _iterator=None)
     return twin
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from lsamplers.loading.indexed import IndexedReader
 from lsamplers.loading.reader import Reader
 from lsamplers.permutation import derive_key
+from lsamplers.samplers.basic import SequentialSampler
 
 _being_read: list[tuple[Reader, object]] = []
 
@@ -36,7 +37,7 @@ def catch_up(reader: Reader) -> None:
 def set_apart(reader: Reader, generator: object) -> None:
     """Loaders that took one seed from one generator would pair the same samples in every epoch. For a first loop."""
     sampler = reader.sampler
-    if sampler.seed_is_explicit or not isinstance(reader, IndexedReader):
+    if sampler.seed_is_explicit or isinstance(sampler, SequentialSampler) or not isinstance(reader, IndexedReader):
         return
     taken = {other.sampler.seed for other, its in _one_batch_into(sampler.epoch, reader) if its is generator}
     while sampler.seed in taken:

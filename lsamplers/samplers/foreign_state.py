@@ -4,16 +4,19 @@ import json
 import random
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from lsamplers.stored import State, pack, unpack
+from lsamplers.stored import State, digest, pack, unpack
 
 _MOST_VALUES = 5_000_000  # in one attribute. More is the data itself
+_GLIMPSED = 32
+_EPOCH_COUNT = re.compile(r"\._?(cur(rent)?_)?epoch$")
 _GENERATORS: dict[type, tuple[Any, Any]] = {
     torch.Generator: (torch.Generator.get_state, lambda generator, state: generator.set_state(state.cpu())),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -27,62 +30,82 @@ Slot = tuple[str, dict[Any, Any], Any]  # a name, and the dict and key that hold
 
 
 class ForeignState:
+    """Only what a draw has been seen to change is saved. Everything else is the user's to set."""
+
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
-        self._untouched = {name: hash_ for name, _, hash_ in self._lists()}
+        self._changed: dict[str, bool] = {}  # by attribute: whether in place
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = {name: (owner[key], _glimpse(owner[key])) for name, owner, key in self._attributes()}
+        yield
+        for name, owner, key in self._attributes():
+            if name in before and before[name][1] != _glimpse(owner[key]):
+                self._changed[name] = owner[key] is before[name][0]
 
     def save(self) -> State:
-        sampler, attributes = self.sampler, {name: owner[key] for name, owner, key in self._attributes()}
-        shuffled = {name: text for name, text, hash_ in self._lists() if hash_ != self._untouched.get(name, hash_)}
-        packed = zlib.compress(json.dumps(shuffled).encode(), level=1)
-        return {
-            "own": pack(sampler.state_dict()) if _saves_itself(sampler) else None,
+        slots = [slot for slot in self._attributes() if slot[0] in self._changed]
+        values = {name: owner[key] for name, owner, key in slots}
+        lists = {name: text for name, owner, key in _opened(slots) if (text := _as_text(owner[key]))}
+        packed = bytearray(zlib.compress(json.dumps(lists).encode(), level=1))
+        drawn = {
+            "changed": dict(self._changed),
             "generators": {
-                name: pack(_GENERATORS[type(value)][0](value))
-                for name, value in attributes.items()
-                if type(value) in _GENERATORS
+                name: pack(_GENERATORS[type(v)][0](v)) for name, v in values.items() if type(v) in _GENERATORS
             },
-            "counts": {
-                name: value
-                for name, value in attributes.items()
-                if type(value) is int and re.search(r"\._?(cur(rent)?_)?epoch$", name)
-            },
-            "shuffled": torch.frombuffer(bytearray(packed), dtype=torch.uint8) if shuffled else None,
+            "counts": {name: v for name, v in values.items() if type(v) is int and _EPOCH_COUNT.search(name)},
+            "lists": torch.frombuffer(packed, dtype=torch.uint8) if lists else None,
         }
+        own = pack(self.sampler.state_dict()) if _saves_itself(self.sampler) else None
+        return {"own": own, "drawn": drawn if self._changed else None}
 
     def load(self, saved: State) -> None:
-        for name, owner, key in self._attributes():
-            if name in saved["generators"] and type(owner[key]) in _GENERATORS:
-                _GENERATORS[type(owner[key])][1](owner[key], unpack(saved["generators"][name]))
-            elif name in saved["counts"]:
-                owner[key] = saved["counts"][name]
-        if saved["shuffled"] is not None:
-            self._put_in_order(json.loads(zlib.decompress(saved["shuffled"].cpu().numpy().tobytes())))
+        if (drawn := saved["drawn"]) is not None:
+            self._changed |= drawn["changed"]
+            for name, owner, key in self._attributes():
+                if name in drawn["generators"] and type(owner[key]) in _GENERATORS:
+                    _GENERATORS[type(owner[key])][1](owner[key], unpack(drawn["generators"][name]))
+                elif name in drawn["counts"]:
+                    owner[key] = drawn["counts"][name]
+            if drawn["lists"] is not None:
+                self._put_in_order(json.loads(zlib.decompress(drawn["lists"].cpu().numpy().tobytes())))
         if saved["own"] is not None and _saves_itself(self.sampler):
             self.sampler.load_state_dict(unpack(saved["own"]))
 
-    def _put_in_order(self, shuffled: dict[str, str]) -> None:
-        for name, owner, key in _opened(self._attributes()):
-            # Only the order comes back. Other members mean other data, which is the user's to choose.
-            if name in shuffled and (text := _as_text(owner[key])) and _members(text) == _members(shuffled[name]):
-                owner[key], self._untouched[name] = _like(owner[key], json.loads(shuffled[name])), -1
+    def _put_in_order(self, lists: dict[str, str]) -> None:
+        for name, owner, key in _opened(slot for slot in self._attributes() if slot[0] in self._changed):
+            # Only the order comes back. Other members mean other data.
+            if name in lists and (text := _as_text(owner[key])) and _members(text) == _members(lists[name]):
+                ordered = _like(owner[key], json.loads(lists[name]))
+                if self._changed.get(name) and not isinstance(ordered, tuple):
+                    owner[key][:] = ordered  # the user may hold the same list
+                else:
+                    owner[key] = ordered
 
     def _attributes(self) -> Iterator[Slot]:
         for prefix, part in (("", self.sampler), (".sampler", getattr(self.sampler, "sampler", None))):
             owner = getattr(part, "__dict__", {})
             yield from ((f"{prefix}.{key}", owner, key) for key in owner)
 
-    def _lists(self) -> Iterator[tuple[str, str, int]]:
-        for name, owner, key in _opened(self._attributes()):
-            if text := _as_text(owner[key]):
-                yield name, text, zlib.crc32(text.encode())
+
+def _glimpse(value: Any, depth: int = 3) -> Any:
+    """Enough of a value to show a shuffle, whatever its size."""
+    if type(value) in _GENERATORS:
+        return digest(_GENERATORS[type(value)][0](value))
+    if type(value) in (np.ndarray, torch.Tensor):
+        return value.reshape(-1)[:_GLIMPSED].tolist() if _count(value) < np.inf else None
+    if isinstance(value, dict | list | tuple) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return [_glimpse(item, depth - 1) for item in islice(items, _GLIMPSED)]
+    return value if isinstance(value, int | str | np.integer) else None
 
 
 def _saves_itself(sampler: Any) -> bool:
     return hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
 
 
-def _opened(slots: Iterator[Slot], depth: int = 3) -> Iterator[Slot]:
+def _opened(slots: Iterable[Slot], depth: int = 3) -> Iterator[Slot]:
     """Dicts, as of the indices of each class, are followed by key."""
     for name, owner, key in slots:
         if not isinstance(value := owner[key], dict):
@@ -96,7 +119,7 @@ def _count(value: Any) -> float:
     if type(value) is np.ndarray:
         return value.size if value.dtype.kind in "iuU" else np.inf
     if type(value) is torch.Tensor:
-        return np.inf if value.is_floating_point() else value.numel()
+        return value.numel() if value.dtype in (torch.int32, torch.int64) and value.layout == torch.strided else np.inf
     if type(value) not in (list, tuple):
         return np.inf
     return len(value) if not value or isinstance(value[0], int | str | np.integer) else sum(map(_count, value))

@@ -1,6 +1,6 @@
 """Any other sampler or batch sampler, made resumable by storing its epoch."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,7 @@ from lsamplers.permutation import Indices
 from lsamplers.samplers.base import Items, ResumableSampler
 from lsamplers.samplers.columns import Source, as_array
 from lsamplers.samplers.foreign_state import ForeignState
-from lsamplers.samplers.state import RESTART
+from lsamplers.samplers.state import RESTART, restarted
 from lsamplers.seeding import seeded
 from lsamplers.stored import State
 
@@ -136,6 +136,13 @@ class WrappedSampler(ResumableSampler):
         self._draw = None
         self._to_restore = extra
 
+    def restart_from(self, state: Mapping[str, Any], keep_reset: bool = False) -> None:
+        # The sampler may have been built anew on purpose, so only the state that it declares is carried over.
+        twin = restarted(self, state, keep_reset)
+        if (extra := vars(twin).get("_to_restore")) is not None:
+            vars(twin)["_to_restore"] = {"foreign": {**extra["foreign"], "drawn": None}}
+        self.become(twin)
+
     def become(self, other: ResumableSampler) -> None:
         # The wrapped sampler is shared with the trial copy, so it is only touched once the state is known to fit.
         if (extra := vars(other).pop("_to_restore", None)) is not None:
@@ -166,7 +173,8 @@ class WrappedSampler(ResumableSampler):
             for part in (self.sampler, getattr(self.sampler, "sampler", None)):
                 if part is not None and hasattr(part, "set_epoch"):
                     part.set_epoch(self.epoch)
-            return self._drain()
+            with self._foreign.watching():
+                return self._drain()
 
     def _drain(self) -> list[Any]:
         declared, iterator = self._declared_length(), iter(self.sampler)

@@ -31,7 +31,7 @@ def put_average_in(trainer: Any) -> None:
     pending = [
         each for each in trainer.callbacks if isinstance(each, swa) and not each.pl_module_contains_batch_norm(module)
     ]
-    for callback in stock_averagers(trainer) + pending:
+    for callback in filter(internals.has_averaged, stock_averagers(trainer) + pending):
         callback.on_train_end(trainer, module)
 
 
@@ -52,13 +52,10 @@ class Swap:
         possible = by_callback or _surrounds_validation(trainer.lightning_module)
         return cls(trainer, by_callback) if possible and not internals.shards_parameters(trainer) else None
 
-    def _sample(self) -> bytes:
-        values = [
-            parameter.detach().flatten()[:8].contiguous().view(torch.uint8).cpu()
-            for parameter in self.trainer.lightning_module.parameters()
-            if type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
-        ]
-        return torch.cat(values).numpy().tobytes() if values else b""
+    def _sample(self) -> str:
+        plain = (each for each in self.trainer.lightning_module.parameters() if type(each) is torch.nn.Parameter)
+        readable = (each for each in plain if each.is_floating_point() and not (each.is_sparse or each.is_meta))
+        return repr([each.detach().flatten()[:8].tolist() for each in readable])  # as text, NaN equals NaN
 
     def is_in_effect(self) -> bool:
         return self._sample() != self._before

@@ -231,8 +231,9 @@ class _EvaluationLoop(_Grafted, Base):  # type: ignore[misc]
         old = self._combined_loader
         with _intercepting(source, lambda build: adopt(self.trainer, build, source.name)):
             super().setup_data()
-        if self._combined_loader is not old and self.trainer.state.fn == "fit" and source.instance.replay_rng:
-            self._combined_loader.flattened = list(map(with_seeded_workers, self._combined_loader.flattened))
+        new, run = self._combined_loader, fit_run(self.trainer)
+        if new is not old and run is not None and self.trainer.state.fn == "fit" and source.instance.replay_rng:
+            new.flattened = [with_seeded_workers(loader, run.evaluation_seed()) for loader in new.flattened]
 
     def on_run_end(self) -> Any:
         results = super().on_run_end()
@@ -355,6 +356,13 @@ def overrides(thing: Any, hook: str) -> bool:
 def saves_by_hook(thing: Any) -> bool:
     own = not type(thing).__module__.startswith("lsamplers.trainer")
     return own and overrides(thing, "on_save_checkpoint") and overrides(thing, "on_load_checkpoint")
+
+
+def has_averaged(callback: Any) -> bool:
+    """Until then, the average of Lightning's two averaging callbacks is the model as it was built."""
+    if isinstance(callback, lightning_module(callback, "callbacks").StochasticWeightAveraging):
+        return bool(callback._latest_update_epoch >= 0)
+    return bool(callback._average_model.n_averaged)
 
 
 def surroundings(trainer: Any) -> Surroundings:

@@ -56,9 +56,11 @@ class Validations:
         self.run.seed("validation start", internals.batches_done(self.trainer))
 
     def before_batch(self, batch: int, loader: int) -> None:
-        if batch == 0 and self._swap is not None and self._swap.is_in_effect():
+        if not self._began_at_safe_point or batch >= self._polled_batches[loader]:
+            return
+        if batch == 0 and ranks.largest(self._swap is not None and self._swap.is_in_effect()):
             self._polled_batches[loader] = 0  # signals wait until the live weights are back
-        if self._began_at_safe_point and batch < self._polled_batches[loader]:
+        else:
             self.run.signals.poll()
             self.run.signals.act()
 

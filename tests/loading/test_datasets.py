@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from lsamplers import MPerClassSampler, ResumableLoader, StateMismatchError, WeightedSampler
+from lsamplers import MPerClassSampler, ResumableLoader, WeightedSampler
 
 
 class Labelled(list):
@@ -36,20 +36,3 @@ def test_hugging_face_columns_keep_their_precision():
 def test_a_list_of_tensors_is_a_column():
     losses = list(torch.tensor([0, 2.0], dtype=torch.bfloat16, requires_grad=True))
     assert list(WeightedSampler(losses)) == [1, 1]
-
-
-def test_another_split_in_a_home_made_subset_is_a_mismatch():
-    class View(data.Dataset):
-        def __init__(self, indices):
-            self.dataset, self.indices = range(9), indices
-
-        def __len__(self):
-            return len(self.indices)
-
-        def __getitem__(self, index):
-            return self.indices[index]
-
-    state = ResumableLoader(View([1, 5])).state_dict()
-    ResumableLoader(View([1, 5])).load_state_dict(state)
-    with pytest.raises(StateMismatchError, match="other Subset indices"):
-        ResumableLoader(View([2, 5])).load_state_dict(state)

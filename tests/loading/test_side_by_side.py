@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lsamplers import ResumableLoader
+from tests.loading.test_loader import Augmented
 
 
 def shuffled(size=100, **options):
@@ -63,3 +64,8 @@ def test_a_resumed_loader_beside_the_original_keeps_its_order():
     list(original)
     resumed.load_state_dict(original.state_dict())
     assert coincidences(zipped(original, resumed)) == 100
+
+
+def test_unshuffled_loaders_keep_one_augmentation():
+    images, masks = (ResumableLoader(Augmented(), 4) for _ in range(2))
+    assert all(image == mask for image, mask in zipped(images, masks))

@@ -129,3 +129,31 @@ def test_other_indices_are_not_replaced_by_the_saved_ones():
     list(sampler)
     twin.load_state_dict(sampler.state_dict())
     assert sorted(twin) == [5, 6, 14, 32]
+
+
+def test_a_list_shuffled_in_place_stays_shared_and_one_shuffled_as_a_copy_is_left_alone():
+    class Copying(InPlace):
+        def __iter__(self):
+            self.held = random.sample(self.held, len(self.held))
+            return iter(self.held)
+
+    for kind, shared in [(InPlace, True), (Copying, False)]:
+        pool = list(range(20))
+        sampler, twin = WrappedSampler(kind(list(range(20)))), WrappedSampler(kind(pool))
+        list(sampler)
+        twin.load_state_dict(sampler.state_dict())
+        assert (twin.sampler.held is pool, pool != sorted(pool)) == (shared, shared) and list(twin) == list(sampler)
+
+
+def test_what_drawing_leaves_alone_is_the_users_to_set():
+    class Ranked:
+        def __init__(self, epoch, ranking):
+            self.epoch, self.ranking = epoch, ranking
+
+        def __iter__(self):
+            return iter(self.ranking[: self.epoch])
+
+    sampler, twin = WrappedSampler(Ranked(1, [0, 1, 2])), WrappedSampler(Ranked(2, [1, 0, 2]))
+    list(sampler), sampler.sampler.ranking.reverse()
+    twin.load_state_dict(sampler.state_dict())
+    assert list(twin) == [1, 0]

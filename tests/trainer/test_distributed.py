@@ -15,6 +15,7 @@ from tests.processes import on_ranks, world_size
 from tests.trainer.lab import QUIET, Crash, Data, L, Net, Noisy, Saver, assert_continues, shuffled, train
 from tests.trainer.test_matrix import crash, on_call, plateau, scheduled
 from tests.trainer.test_mixin import LOADERS, with_loader
+from tests.trainer.test_swapped_weights import OwnAverage
 
 
 def ddp(**options):
@@ -371,3 +372,18 @@ def test_unshuffled_loaders_stay_paired_where_lightning_shuffles_them():
     batches = [batch for rank in on_ranks(2, unshuffled_pair) for _, batch in rank]
     assert all(batch[: len(batch) // 2] == batch[len(batch) // 2 :] for batch in batches)
     assert batches[0][:4] != [0, 1, 2, 3]
+
+
+def swaps_on_first_rank():
+    class OnFirstRank(OwnAverage):
+        def on_validation_start(self, trainer, module):
+            if trainer.is_global_zero:
+                super().on_validation_start(trainer, module)
+
+        on_validation_end = on_validation_start
+
+    return len(run(callbacks=[OnFirstRank()], max_epochs=1).model.validated)
+
+
+def test_weights_swapped_on_one_rank_alone_do_not_hang():
+    assert on_ranks(2, swaps_on_first_rank) == [1, 1]

@@ -607,3 +607,27 @@ def test_reloaded_stream_carries_on_only_if_it_is_the_same(shards, starts):
     assert [whole.epoch(epoch) for epoch in range(3)] == [list(range(start, start + 12)) for start in starts]
     first = train(model=partial(Net, at={"batch_start": on_call(4, save)}), raises=Crash, **setup)
     assert_continues(whole, first, train(resume="saved.ckpt", **setup))
+
+
+def test_a_foreign_sampler_that_a_reload_builds_keeps_its_own_generator():
+    def sampler(epoch):
+        return InPlace(list(range(30)), np.random.default_rng(epoch))
+
+    loaders = partial(Data, lambda module: DataLoader(module.dataset, 4, sampler=sampler(module.trainer.current_epoch)))
+    whole = assert_resumes((3, 8, 11), data=loaders, reload_dataloaders_every_n_epochs=1)
+    assert [whole.epoch(epoch) for epoch in range(3)] == [list(sampler(epoch)) for epoch in range(3)]
+
+
+def test_persistent_validation_workers_follow_the_run_seed_or_their_own_generator():
+    def loss(seed, generator=None):
+        data = Data()
+        data.val_dataloader = lambda: DataLoader(
+            Noisy(4), 4, num_workers=1, persistent_workers=True, generator=generator
+        )
+        seen = []
+        watch = L.callbacks.LambdaCallback(on_validation_batch_start=lambda *given: seen.append(given[2]["x"].sum()))
+        train(lambda: data, callbacks=[watch], seed=seed, max_epochs=1, num_sanity_val_steps=0)
+        return seen
+
+    assert loss(1) != loss(2)
+    assert loss(1, torch.Generator().manual_seed(5)) == loss(2, torch.Generator().manual_seed(5))

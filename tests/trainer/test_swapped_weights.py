@@ -124,3 +124,21 @@ def test_finished_run_resumed_from_its_last_checkpoint_ends_averaged_too(model, 
         train(model=model, callbacks=[average()], resume="saved.ckpt"),
     )
     assert all(map(torch.equal, rest.model.parameters(), whole.model.parameters()))
+
+
+@pytest.mark.parametrize("average", [pytest.param(ema, marks=stock), swa])
+def test_a_callback_that_has_averaged_nothing_leaves_a_finished_run_alone(average):
+    whole = train(model=without_batch_norm)
+    whole.trainer.save_checkpoint("saved.ckpt")
+    rest = train(model=without_batch_norm, callbacks=[average()], resume="saved.ckpt")
+    assert all(map(torch.equal, rest.model.parameters(), whole.model.parameters()))
+
+
+def test_odd_parameters_are_watched_too():
+    def model():
+        made = Averaging()
+        made.odd = torch.nn.ParameterList([torch.ones(1, 3)[:, 0], torch.empty(0), torch.tensor(float("nan"))])
+        return made
+
+    train(model=model, val_check_interval=3, **checkpointed(save_on_train_epoch_end=False))
+    assert torch.load("saved.ckpt")["lsamplers"]["tensors"].keys() == {"layers.0.weight", "mean_weight"}
