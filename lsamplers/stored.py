@@ -67,6 +67,10 @@ def check_seal(what: str, state: Mapping[str, Any], *unsealed: str) -> None:
         )
 
 
+def saves_itself(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
 def pack(value: Any) -> Any:
     """Copy somebody else's state, with NumPy values in a form that `weights_only=True` loads."""
     if isinstance(value, np.ndarray | np.generic):

@@ -29,7 +29,7 @@ from lsamplers.samplers.state import RESTART
 from lsamplers.samplers.stream import StreamSampler
 from lsamplers.samplers.wrapped import length_of
 from lsamplers.seeding import seed_fetch
-from lsamplers.stored import State, pack
+from lsamplers.stored import State, pack, saves_itself
 
 _STATE_EVERY = 16  # chunks of one worker
 _REPLAYED_AT_ONCE = 64
@@ -88,7 +88,7 @@ class StreamReader(Reader):
 
     @property
     def _stateful(self) -> bool:
-        return self.trust_state and hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")
+        return self.trust_state and saves_itself(self.dataset)
 
     def place(self, rank: int, world_size: int, per_rank: bool) -> None:
         super().place(rank, world_size, True)
@@ -316,7 +316,8 @@ class StreamReader(Reader):
         return {**super().progress(), "place": [place.passes, place.slot, place.offset, place.first_digest]}
 
     def revision(self) -> tuple[Any, ...]:
-        return *super().revision(), self._started().passes, self._started().states, self._place.inherited
+        place = self._started()
+        return *super().revision(), place.passes, place.states, self._place.inherited
 
     def load(self, state: Mapping[str, Any]) -> None:
         if "stream" not in state:

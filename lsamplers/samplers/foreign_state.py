@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lsamplers.stored import State, digest, pack, unpack
+from lsamplers.stored import State, digest, pack, saves_itself, unpack
 
 _MOST_VALUES = 5_000_000  # in one attribute. More is the data itself
 _GLIMPSED = 32
@@ -57,7 +57,7 @@ class ForeignState:
             "counts": {name: v for name, v in values.items() if type(v) is int and _EPOCH_COUNT.search(name)},
             "lists": torch.frombuffer(packed, dtype=torch.uint8) if lists else None,
         }
-        own = pack(self.sampler.state_dict()) if _saves_itself(self.sampler) else None
+        own = pack(self.sampler.state_dict()) if saves_itself(self.sampler) else None
         return {"own": own, "drawn": drawn if self._changed else None}
 
     def load(self, saved: State) -> None:
@@ -70,7 +70,7 @@ class ForeignState:
                     owner[key] = drawn["counts"][name]
             if drawn["lists"] is not None:
                 self._put_in_order(json.loads(zlib.decompress(drawn["lists"].cpu().numpy().tobytes())))
-        if saved["own"] is not None and _saves_itself(self.sampler):
+        if saved["own"] is not None and saves_itself(self.sampler):
             self.sampler.load_state_dict(unpack(saved["own"]))
 
     def _put_in_order(self, lists: dict[str, str]) -> None:
@@ -99,10 +99,6 @@ def _glimpse(value: Any, depth: int = 3) -> Any:
         items = value.values() if isinstance(value, dict) else value
         return [_glimpse(item, depth - 1) for item in islice(items, _GLIMPSED)]
     return value if isinstance(value, int | str | np.integer) else None
-
-
-def _saves_itself(sampler: Any) -> bool:
-    return hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
 
 
 def _opened(slots: Iterable[Slot], depth: int = 3) -> Iterator[Slot]:

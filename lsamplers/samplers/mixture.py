@@ -107,7 +107,7 @@ class MixtureSampler(ResumableSampler):
 
     def leave_early(self) -> None:
         # The samples that this epoch did not reach come first in the next, and the proportions run on undisturbed.
-        origin = self._origin if self.epoch >= self._origin.since else _Origin()
+        origin = self._origin_in(self.epoch)
         given_back = self._drawn(self.epoch, len(self)) - self._drawn_so_far()
         self.ordered_since = self.epoch + 1
         self._origin = _Origin(
@@ -125,6 +125,9 @@ class MixtureSampler(ResumableSampler):
         if within:
             drawn += np.bincount(self._lay_out(self.epoch, np.array([block]))[0][:within], minlength=len(drawn))
         return drawn
+
+    def _origin_in(self, epoch: int) -> _Origin:
+        return self._origin if epoch >= self._origin.since else _Origin()
 
     def _offsets(self, origin: _Origin) -> Indices:
         sources = len(self._weight_before) - 1
@@ -149,7 +152,7 @@ class MixtureSampler(ResumableSampler):
 
     def _drawn(self, epoch: int, position: int) -> Indices:
         """How many samples each source has given before this position."""
-        origin = self._origin if epoch >= self._origin.since else _Origin()
+        origin = self._origin_in(epoch)
         counts = self._split((epoch - origin.weights_since) * len(self) + position, 0, len(self._weight_before) - 1)
         return np.array(counts, np.int64) + self._offsets(origin)
 

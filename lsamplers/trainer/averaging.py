@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from lsamplers.trainer import internals
-from lsamplers.trainer.buffers import Tensors
-from lsamplers.trainer.snapshot import hooked_callbacks, on_host
+from lsamplers.trainer.buffers import Tensors, copied_to
+from lsamplers.trainer.snapshot import hooked_callbacks
 
 _OPENING = ("on_validation_start", "on_validation_epoch_start")
 _CLOSING = ("on_validation_epoch_end", "on_validation_end")
@@ -20,7 +20,9 @@ def stock_averagers(trainer: Any) -> list[Any]:
 def live_weights(trainer: Any) -> Tensors:
     """A copy of what a stock callback is about to replace with its average, and a longer run would train on from."""
     module, replaced = trainer.lightning_module, bool(stock_averagers(trainer))
-    weights: Tensors = on_host(dict(module.named_parameters()) | dict(module.named_buffers())) if replaced else {}
+    weights: Tensors = (
+        copied_to("cpu", dict(module.named_parameters()) | dict(module.named_buffers())) if replaced else {}
+    )
     return weights
 
 

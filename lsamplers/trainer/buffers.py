@@ -1,6 +1,8 @@
-"""Copies of the buffers, for a step that a resume will repeat."""
+"""Copies of tensors, and of the buffers in particular, for a step that a resume will repeat."""
 
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,25 @@ import torch
 
 SMALL = 2**16  # elements
 Tensors = dict[str, torch.Tensor]
+
+
+def _mapped(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(value.detach())
+    if type(value) in (dict, OrderedDict):
+        result = copy(value)
+        result.update({key: _mapped(item, convert) for key, item in value.items()})
+        return result
+    return [_mapped(item, convert) for item in value] if type(value) is list else deepcopy(value)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy that shares large tensors, such as a callback's averaged model."""
+    return _mapped(value, lambda tensor: tensor.clone() if tensor.numel() <= SMALL else tensor)
+
+
+def copied_to(device: torch.device | str, value: Any) -> Any:
+    return _mapped(value, lambda tensor: tensor.to(device, copy=True))
 
 
 def equal(live: torch.Tensor, kept: torch.Tensor) -> bool:

@@ -22,6 +22,7 @@ from lsamplers.loading.adoption import Surroundings
 from lsamplers.loading.evaluation import with_seeded_workers
 from lsamplers.samplers.wrapped import length_of
 from lsamplers.stored import State
+from lsamplers.trainer.buffers import copied_to
 from lsamplers.trainer.safe_point import Owed, SafePoint
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ RUN_ATTRIBUTE = "_lsamplers_run"
 _LIGHTNINGS_ENTRIES = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch", "global_step")
 _NEEDED = {
     "": "_accelerator_connector.use_distributed_sampler _checkpoint_connector._loaded_checkpoint "
-    "_checkpoint_connector.resume_start "
-    " _logger_connector._callback_metrics _signal_connector.received_sigterm",
+    "_checkpoint_connector.resume_start _checkpoint_connector.dump_checkpoint "
+    "_logger_connector._callback_metrics _signal_connector.received_sigterm",
     "fit_loop.": "_combined_loader _data_fetcher _data_source.dataloader _last_train_dl_reload_epoch _restarting "
     "epoch_progress max_batches on_advance_end on_advance_start setup_data",
     "fit_loop.epoch_loop.": "_batches_that_stepped _num_ready_batches_reached _on_after_fetch _on_before_fetch "
@@ -51,6 +52,15 @@ def lightning_module(thing: object, name: str = "") -> Any:
     """`lightning.pytorch` or `pytorch_lightning`, whichever `thing` comes from, or a module in it."""
     uses_standalone = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(thing).__mro__)
     return import_module(("pytorch_lightning" if uses_standalone else "lightning.pytorch") + (name and f".{name}"))
+
+
+def derives_from(cls: type, *names: str) -> bool:
+    """By name, which holds for both Lightning packages."""
+    return any(base.__name__ in names for base in cls.__mro__)
+
+
+def is_ours(callback: Any) -> bool:
+    return type(callback).__module__.startswith("lsamplers.trainer")
 
 
 def extend(trainer: Any) -> None:
@@ -307,8 +317,7 @@ class _Combined(_Grafted, Base):  # type: ignore[misc]
 
 def split_combined(loaders: Any) -> tuple[Any, str | None]:
     """What is inside a CombinedLoader, and its mode. Anything else has no mode."""
-    is_combined = any(cls.__name__ == "CombinedLoader" for cls in type(loaders).__mro__)
-    return (loaders.iterables, loaders._mode) if is_combined else (loaders, None)
+    return (loaders.iterables, loaders._mode) if derives_from(type(loaders), "CombinedLoader") else (loaders, None)
 
 
 def combine(owner: Any, loaders: Any, mode: str) -> Any:
@@ -346,7 +355,7 @@ def discard_batches(trainer: Any, count: int) -> bool:
 
 def shards_parameters(trainer: Any) -> bool:
     sharding = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
-    return any(cls.__name__ in sharding for cls in type(trainer.strategy).__mro__)
+    return derives_from(type(trainer.strategy), *sharding)
 
 
 def overrides(thing: Any, hook: str) -> bool:
@@ -354,8 +363,7 @@ def overrides(thing: Any, hook: str) -> bool:
 
 
 def saves_by_hook(thing: Any) -> bool:
-    own = not type(thing).__module__.startswith("lsamplers.trainer")
-    return own and overrides(thing, "on_save_checkpoint") and overrides(thing, "on_load_checkpoint")
+    return not is_ours(thing) and overrides(thing, "on_save_checkpoint") and overrides(thing, "on_load_checkpoint")
 
 
 def has_averaged(callback: Any) -> bool:
@@ -595,20 +603,7 @@ class Sum(NamedTuple):
             names = "fx", "name", "prog_bar", "logger", "on_step", "metric_attribute"
             options = {name: getattr(meta, name) for name in names}
             options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
-        return {"options": options, "states": _moved(self.states, "cpu")}
-
-
-def _moved(states: State, device: Any) -> State:
-    def move(value: Any) -> Any:
-        return (
-            list(map(move, value))
-            if isinstance(value, list)
-            else value.detach().to(device, copy=True)
-            if torch.is_tensor(value)
-            else value
-        )
-
-    return {name: move(value) for name, value in states.items()}
+        return {"options": options, "states": copied_to("cpu", self.states)}
 
 
 def _is_monitored(metric: Any, watchers: Iterable[Any]) -> bool:
@@ -636,7 +631,7 @@ def epoch_sums(trainer: Any) -> dict[str, Sum]:
 
 
 def _preload(metric: Any, saved: Sum) -> None:
-    for name, value in _moved(saved.states, metric.device).items():
+    for name, value in copied_to(metric.device, saved.states).items():
         setattr(metric, name, value)
 
 
@@ -685,7 +680,8 @@ def drop_metrics(trainer: Any, keys: list[str]) -> None:
 
 def plateau_watches_epoch_sum(trainer: Any) -> bool:
     plateaus = [config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-    return any(_is_monitored(metric, plateaus) for metric in trainer.fit_loop.epoch_loop._results.values())
+    logged = trainer.fit_loop.epoch_loop._results.values() if plateaus else ()  # asked after every step
+    return any(_is_monitored(metric, plateaus) for metric in logged)
 
 
 def callback_metrics(trainer: Any, owed: Owed) -> dict[str, torch.Tensor]:

@@ -40,7 +40,7 @@ class ResumableMixin:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if any(base.__name__ == "LightningModule" for base in cls.__mro__):
+        if internals.derives_from(cls, "LightningModule"):
             raise TypeError(f"{cls.__name__} is a LightningModule. ResumableMixin goes on the LightningDataModule.")
         owner = next((base for base in cls.__mro__ if "train_dataloader" in vars(base)), None)
         if owner is not None and owner.__name__ != "DataHooks":

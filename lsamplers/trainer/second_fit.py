@@ -19,6 +19,10 @@ def optimization_setup(trainer: Any) -> str:
     return digest([optimizers, [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]])
 
 
+def _optimizers_and_schedulers(trainer: Any) -> list[Any]:
+    return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+
+
 class EndedFit:
     def __init__(self, trainer: Any, tracker: Tracker, setup: str) -> None:
         self.trainer, self.tracker = trainer, tracker
@@ -26,7 +30,7 @@ class EndedFit:
         # After max_epochs, a new optimizer may well be the point of a second fit.
         inside_epoch = tracker.mark is not None and tracker.mark.point.inside_epoch
         self._setup = setup if inside_epoch or internals.is_stopping(trainer) else None
-        self._stateful = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        self._stateful = _optimizers_and_schedulers(trainer)
 
     def can_be_continued(self) -> bool:
         """Not if the user has reset Lightning's counters."""
@@ -44,8 +48,7 @@ class EndedFit:
         """Lightning builds new optimizers. If they are set up just as before, the user means the run to go on."""
         trainer, snapshot = self.trainer, self.tracker.snapshot
         if setup == self._setup and self.tracker.is_untouched():
-            new = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-            for fresh, used in zip(new, self._stateful, strict=True):
+            for fresh, used in zip(_optimizers_and_schedulers(trainer), self._stateful, strict=True):
                 if len(getattr(fresh, "param_groups", ())) == len(getattr(used, "param_groups", ())):
                     fresh.load_state_dict(used.state_dict())
             if snapshot is not None:

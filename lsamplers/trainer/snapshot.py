@@ -1,8 +1,7 @@
 """What hooks change and checkpoints hold. With a snapshot from before, a hook can run twice and count once."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from copy import copy, deepcopy
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -10,29 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from lsamplers.stored import State, digest
 from lsamplers.trainer import internals
-from lsamplers.trainer.buffers import SMALL, Tensors, equal, restore_tensors
+from lsamplers.trainer.buffers import Tensors, copied, copied_to, equal, restore_tensors
 from lsamplers.trainer.internals import overrides
 
 _MOST_PARAMETERS = 200_000_000  # to copy to the host, with their optimizer state, on every rank
-
-
-def _mapped(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return convert(value.detach())
-    if type(value) in (dict, OrderedDict):
-        result = copy(value)
-        result.update({key: _mapped(item, convert) for key, item in value.items()})
-        return result
-    return [_mapped(item, convert) for item in value] if type(value) is list else deepcopy(value)
-
-
-def copied(value: Any) -> Any:
-    """A deep copy that shares large tensors, such as a callback's averaged model."""
-    return _mapped(value, lambda tensor: tensor.clone() if tensor.numel() <= SMALL else tensor)
-
-
-def on_host(value: Any) -> Any:
-    return _mapped(value, lambda tensor: tensor.to("cpu", copy=True))
 
 
 def hooked_callbacks(trainer: Any, hooks: Sequence[str]) -> list[Any]:
@@ -42,7 +22,7 @@ def hooked_callbacks(trainer: Any, hooks: Sequence[str]) -> list[Any]:
         callback
         for callback in trainer.callbacks
         if not isinstance(callback, kinds.Checkpoint | kinds.Timer | kinds.ProgressBar)
-        and not type(callback).__module__.startswith("lsamplers.trainer")
+        and not internals.is_ours(callback)
         and any(overrides(callback, hook) for hook in hooks)
     ]
 
@@ -79,14 +59,14 @@ class Snapshot:
         if self._parameters is None and self._hooked and not internals.shards_parameters(self.trainer):
             live = {name: each for name, each in self.trainer.lightning_module.named_parameters() if not is_lazy(each)}
             if sum(each.numel() for each in live.values()) <= _MOST_PARAMETERS:
-                self._parameters = on_host(live)
+                self._parameters = copied_to("cpu", live)
 
     def keep_model(self) -> None:
         """Worth a copy of the parameters and the optimizers only where a hook is sure to run twice."""
         self.keep_parameters()
         optimizers = self.trainer.optimizers
         if self.has_parameters() and not any(hasattr(each, "consolidate_state_dict") for each in optimizers):
-            self._optimizers = self._optimizers or [on_host(each.state_dict()) for each in optimizers]
+            self._optimizers = self._optimizers or [copied_to("cpu", each.state_dict()) for each in optimizers]
 
     def keep_own_entries(self) -> None:
         if self._savers() and not internals.shards_parameters(self.trainer):

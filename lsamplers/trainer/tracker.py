@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lsamplers import ranks
 from lsamplers.stored import State, check_format, check_seal, digest, seal
@@ -37,6 +37,14 @@ class _Mark:
     sums_by_rank: list[State]
 
 
+class _Final(NamedTuple):
+    """How training left things."""
+
+    rewound: tuple[Tensors, str | None]
+    parameter_versions: int
+    datamodule_digest: str
+
+
 class Tracker:
     def __init__(self, trainer: Any, feeds: Feeds) -> None:
         self.trainer, self.feeds = trainer, feeds
@@ -52,7 +60,7 @@ class Tracker:
         self._clock: float | None = None
         self._takes_changes = False
         self._unaveraged: Tensors = {}
-        self._final: tuple[Tensors, str | None, int, str] | None = None
+        self._final: _Final | None = None
 
     def set(self, owed: Owed, feeds: Marks | None) -> None:
         """The present is a safe point. A collective where ranks have state of their own."""
@@ -127,19 +135,25 @@ class Tracker:
     def finish(self) -> None:
         """Training is over. Whatever happens to the model from here on is the user's doing, and stays."""
         self.take_changes(for_good=True)
-        self._final = *self._rewound(), self.buffers.parameter_versions(), digest(self.feeds.datamodule.state_dict())
+        self._final = _Final(self._rewound(), self.buffers.parameter_versions(), self._datamodule_digest())
         if self.snapshot is not None:
             self.snapshot.drop_unchanged()
 
     def is_untouched(self) -> bool:
         """Whether the model and the DataModule are as training left them."""
-        now = self.buffers.parameter_versions(), digest(self.feeds.datamodule.state_dict())
-        return self._final is None or self._final[2:] == now
+        final = self._final
+        return final is None or (
+            final.parameter_versions == self.buffers.parameter_versions()
+            and final.datamodule_digest == self._datamodule_digest()
+        )
+
+    def _datamodule_digest(self) -> str:
+        return digest(self.feeds.datamodule.state_dict())
 
     def _rewound(self) -> tuple[Tensors, str | None]:
         """Tensors as they were at the mark, and why that is not enough."""
-        if self._final is not None:
-            return self._final[:2] if self._final[2] == self.buffers.parameter_versions() else ({}, None)
+        if (final := self._final) is not None:
+            return final.rewound if final.parameter_versions == self.buffers.parameter_versions() else ({}, None)
         if not self.moving or self.mark is None:
             return self._unaveraged, None
         tensors, snapshot, problem = self.buffers.changed(), self.snapshot, None
