@@ -12,6 +12,7 @@ from lsamplers.config_source import Source, name_of, read
 from lsamplers.errors import ConfigError
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.samplers.base import ResumableSampler
+from lsamplers.samplers.basic import RandomSampler
 
 __all__ = ["Source", "build_from_config", "sampler_from_config"]
 
@@ -60,6 +61,8 @@ def _sampler(values: Any, path: str, options: Mapping[str, Any], for_loader: boo
     if "type" not in values and (near := difflib.get_close_matches("type", [str(key).lower() for key in values], 1)):
         raise ValueError(f"{path}{near[0]}: unknown key. Did you mean 'type'?")
     cls = _sampler_class(values.pop("type", None), f"{path}type")
+    if cls is RandomSampler and options.get("shuffle") is False:
+        raise ValueError(f"shuffle: is false, but {path}type is random. Leave it out, or use sequential.")
     keys = _keys(cls)
     arguments = _arguments(keys, values, path)
     # A loader passes these on by itself, except to a sampler that cannot be built without.

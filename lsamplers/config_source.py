@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lsamplers.errors import ConfigError
@@ -46,7 +46,7 @@ def read(source: Source, overrides: Sequence[str]) -> dict[Any, Any]:
 def _open(source: Source) -> DictConfig:
     config: Any
     if isinstance(source, DictConfig):
-        config = source.copy()
+        config = _copy_with_parents(source)
         OmegaConf.set_readonly(config, False)
         OmegaConf.set_struct(config, False)
     elif isinstance(source, Mapping):
@@ -64,6 +64,13 @@ def _open(source: Source) -> DictConfig:
     if not isinstance(config, DictConfig):
         raise ValueError("It must be a mapping of keys to values, and not a list.")
     return config
+
+
+def _copy_with_parents(node: Any) -> Any:
+    """A plain copy keeps the original's parent, so `${data.batch_size}` would not see an override."""
+    parent, key = node._get_parent(), node._key()
+    is_child = isinstance(parent, DictConfig | ListConfig) and parent._get_node(key, validate_access=False) is node
+    return _copy_with_parents(parent)[key] if is_child else node.copy()
 
 
 def _override(config: DictConfig, override: object) -> None:

@@ -86,6 +86,23 @@ def test_paths_dicts_and_dictconfigs_agree_and_are_left_alone():
     assert values == yaml.safe_load(CLEAN) and nested.data.sampler.m == 2
 
 
+@pytest.mark.parametrize("reference", ["${.batch_size}", "${data.batch_size}", "${alias}"])
+def test_an_override_reaches_interpolations_through_the_parent_config(reference):
+    whole = OmegaConf.create({"alias": "${data.batch_size}", "data": {"batch_size": 4, "eval_batch_size": reference}})
+    OmegaConf.set_readonly(whole, True)
+    assert module(whole.data, "batch_size=8").eval_batch_size == 8
+    assert whole.data.eval_batch_size == 4
+
+
+def test_a_changed_copy_of_part_of_a_config_is_read_as_changed():
+    whole = OmegaConf.create({"data": {"batch_size": 4}})
+    assert module(OmegaConf.merge(whole.data, {"batch_size": 8})).batch_size == 8
+
+
+def test_shuffle_false_may_stand_beside_a_sampler_as_in_torch():
+    assert result(module(CLEAN, "shuffle=false")) == result(module(CLEAN))
+
+
 def test_sampler_from_config_takes_the_mapping_or_the_whole_file():
     expected = list(ls.RandomSampler(10, seed=3))
     assert list(sampler_from_config({"type": "random", "size": 10, "seed": 3})) == expected
@@ -148,6 +165,7 @@ def test_own_sampler_is_found_by_name():
         (CLEAN, ("sampler.n=3",), "sampler.n: unknown key"),
         (CLEAN, ("seed=[1",), "override 'seed=\\[1'"),
         (CLEAN, ("seed.x=1",), "seed"),
+        ("sampler: random", ("shuffle=false",), "shuffle: .*sequential"),
         ("sampler: {type: mixture, sizes: [10, 20], weights: [true, 1]}", (), r"sampler.weights\[0\]"),
     ],
 )
