@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from lsamplers import ranks
 from lsamplers.errors import StateMismatchError
 from lsamplers.loading.arrays import gatherer
-from lsamplers.loading.datasets import DatasetSource, fingerprint
+from lsamplers.loading.datasets import DatasetSource, fingerprint, own_indices, require_same_samples
 from lsamplers.loading.reader import Reader
 from lsamplers.loading.translation import Watch, weighted_epoch_size
 from lsamplers.loading.workers import Seeded, Workers, seed_for
@@ -47,6 +47,7 @@ class IndexedReader(Reader):
         self._built_batch_size = self._cut_batch_size = batches.batch_size
         self._cut_since = Start()
         self._data: tuple[int, str] | None = None  # the dataset's length and fingerprint as this epoch began
+        self._own_indices = own_indices(dataset)  # None once they have changed: then they are no fixed split
 
     @property
     def batch_size(self) -> int | None:
@@ -87,6 +88,8 @@ class IndexedReader(Reader):
             if data != self._data:
                 self.stop_workers()  # persistent ones hold the old data
             self._data = data
+            if self._own_indices is not None and self._own_indices != own_indices(self.dataset):
+                self._own_indices = None
             if self.batches.next_batch_size != self.batch_size:
                 self.batches.use_batch_size(self.batches.next_batch_size)
         if self._cut_batch_size != self.batch_size:
@@ -113,6 +116,7 @@ class IndexedReader(Reader):
         facts = {
             "the dataset's length": len(self.dataset),
             "the digest of the Subset indices or ConcatDataset parts": self._data and self._data[1],
+            "the digest of the dataset's own indices": self._own_indices,
             "the sampler": sampler["sampler"],
             **order["settings"],
             "the sampler's size": sampler["size"],
@@ -212,11 +216,11 @@ class IndexedReader(Reader):
             "built_batch_size": reader._built_batch_size,
             "next_batch_size": reader.batches.next_batch_size,
             "cut_since": list(reader._cut_since),
-            "dataset": {"length": length, "parts": parts, "grown": grown},
+            "dataset": {"length": length, "parts": parts, "grown": grown, "own_indices": reader._own_indices},
         }
 
     def revision(self) -> tuple[Any, ...]:
-        return *super().revision(), self.batches.next_batch_size, self._data
+        return *super().revision(), self.batches.next_batch_size, self._data, self._own_indices
 
     def load(self, state: Mapping[str, Any]) -> None:
         if "dataset" not in state:
@@ -231,11 +235,8 @@ class IndexedReader(Reader):
                 f"The state was saved {state['batch']:,} batches into an epoch over {data['length']:,} samples, but "
                 f"the dataset now has {now[0]:,}. Restore the dataset, {RESTART}"
             )
-        if now[0] == data["length"] and now[1] != data["parts"]:
-            raise StateMismatchError(
-                f"The dataset has {now[0]:,} samples as before, but other Subset indices or ConcatDataset parts "
-                f"(digest {data['parts']}, now {now[1]}). Give random_split a seeded generator, {RESTART}"
-            )
+        if now[0] == data["length"]:
+            require_same_samples(self.dataset, now[1], data)
 
         plan, source = (
             self.batches.detached(),
@@ -260,6 +261,7 @@ class IndexedReader(Reader):
         self.sampler.become(plan.sampler)
         self.batches.use_batch_size(plan.batch_size)
         self._data = (data["length"], data["parts"]) if grown_early else now
+        self._own_indices = data.get("own_indices") if now[0] == data["length"] else None
         if self.watch is not None:
             waiting = self.sampler.waiting_reset()
             self.watch = self.watch.showing(
@@ -274,6 +276,7 @@ class IndexedReader(Reader):
 
     def restart(self, state: Mapping[str, Any]) -> None:
         self.sampler.move_to(self.sampler.epoch, 0)
+        self._own_indices = own_indices(self.dataset)
         self.refresh(force=True)
         self.sampler.restart_from(state["sampler"])
         self._mark_new_cut()

@@ -16,6 +16,7 @@ from lsamplers.stored import digest
 from tests.damage import damaged
 from tests.processes import on_ranks
 from tests.samplers.test_contract import stored
+from tests.trainer.lab import Chosen
 
 
 class Augmented(data.Dataset):
@@ -215,6 +216,33 @@ def test_other_data_of_the_same_size_is_a_mismatch(make, batches):
     with pytest.raises(StateMismatchError, match="Subset indices or ConcatDataset parts"):
         second.load_state_dict(first.state_dict())
     assert second.state_dict() == before
+
+
+@pytest.mark.parametrize("batches", [0, 1])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: Chosen(torch.arange(20) + n),
+        lambda n: Transformed(Chosen(list(range(n, 20 + n)))),
+        lambda n: data.ConcatDataset([Chosen((1, 2)), data.Subset(Chosen(np.arange(20) + n), range(10))]),
+    ],
+)
+def test_a_home_made_subset_must_hold_the_same_samples(make, batches):
+    first, same, other = (ResumableLoader(make(n), 4, shuffle=True) for n in (0, 0, 1))
+    list(islice(first, batches))
+    with pytest.raises(StateMismatchError, match="other indices of its own"):
+        other.load_state_dict(first.state_dict())
+    same.load_state_dict(first.state_dict())
+    assert [batch["index"].tolist() for batch in same] == [batch["index"].tolist() for batch in first]
+
+
+@pytest.mark.parametrize("indices", [[(0, 1), (2,)], ["a", "b"], [0, None], [2**70, 1], np.array(3), {0: 1}, 2])
+def test_an_attribute_that_only_looks_like_a_selection_is_no_obstacle(indices):
+    dataset = Transformed(range(2))
+    dataset.indices = indices
+    resumed = ResumableLoader(dataset)
+    resumed.load_state_dict(ResumableLoader(dataset).state_dict())
+    assert len(list(resumed)) == 2
 
 
 def test_another_size_is_a_mismatch_inside_an_epoch_and_a_resize_between():

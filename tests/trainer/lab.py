@@ -46,6 +46,20 @@ class Noisy(Dataset):
         return {"index": index, "x": augmented(index) if self.noise else torch.sin(torch.arange(4.0) + index)}
 
 
+class Chosen(Dataset):
+    """A subset as people write it themselves."""
+
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, position):
+        index = int(self.indices[position])
+        return {"index": index, "x": augmented(index)}
+
+
 def leaves(batch):
     if isinstance(batch, dict) and "index" in batch:
         return [batch]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lsamplers as ls
 from tests.processes import on_ranks, world_size
-from tests.trainer.lab import QUIET, Crash, Data, L, Net, Noisy, Saver, assert_continues, shuffled, train
+from tests.trainer.lab import QUIET, Chosen, Crash, Data, L, Net, Noisy, Saver, assert_continues, shuffled, train
 from tests.trainer.test_matrix import crash, on_call, plateau, scheduled
 from tests.trainer.test_mixin import LOADERS, with_loader
 from tests.trainer.test_swapped_weights import OwnAverage
@@ -244,6 +244,7 @@ def disagreements():
         "length is 30 on rank 0 and 31": lambda d: shuffled(Noisy(30 + rank())),
         "batch_size is 4 on rank 0 and 5": lambda d: shuffled(d, 4 + rank()),
         "Subset indices": lambda d: shuffled(own_part(20)),
+        "dataset's own indices": lambda d: shuffled(Chosen(list(range(rank(), 20 + rank())))),
         "seed is 0 on rank 0 and 1": lambda d: DataLoader(d, 4, sampler=ls.RandomSampler(seed=rank())),
         "weights": lambda d: DataLoader(d, 4, sampler=ls.WeightedSampler(d.weights + rank())),
     }

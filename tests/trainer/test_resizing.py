@@ -7,7 +7,19 @@ import pytest
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import lsamplers as ls
-from tests.trainer.lab import Crash, Data, L, Net, Noisy, Saver, assert_continues, assert_resumes, shuffled, train
+from tests.trainer.lab import (
+    Chosen,
+    Crash,
+    Data,
+    L,
+    Net,
+    Noisy,
+    Saver,
+    assert_continues,
+    assert_resumes,
+    shuffled,
+    train,
+)
 from tests.trainer.test_matrix import CrashAfterSaving, Growing
 
 SIZES = [100, 150, 60, 60]
@@ -189,3 +201,41 @@ def test_reloaded_loaders_see_the_epoch_of_their_last_reload():
     }
     train(callbacks=[Saver(27)], raises=Crash, **setup), train(resume="saved.ckpt", **setup)
     assert epochs == [0, 2, 2, 4]
+
+
+class HomeMadeSplit(Data):
+    def setup(self, stage):
+        self.dataset = Chosen(np.random.permutation(40)[:20])  # the resumed process has another seed
+
+
+class SavedSplit(HomeMadeSplit):
+    def state_dict(self):
+        return {"indices": self.dataset.indices.tolist()}
+
+    def load_state_dict(self, state):
+        self.dataset.indices = np.array(state["indices"])
+
+
+@pytest.mark.parametrize("stop", [{"max_steps": 3}, {"max_epochs": 1}])
+def test_a_home_made_split_that_comes_out_differently_is_a_mismatch(stop):
+    train(HomeMadeSplit, **stop).trainer.save_checkpoint("saved.ckpt")
+    with pytest.raises(ls.StateMismatchError, match="other indices of its own"):
+        train(HomeMadeSplit, resume="saved.ckpt")
+    with pytest.warns(UserWarning, match="fresh pass"):
+        train(partial(HomeMadeSplit, on_mismatch="restart"), resume="saved.ckpt").trainer.save_checkpoint("later.ckpt")
+    with pytest.raises(ls.StateMismatchError, match="other indices of its own"):
+        train(HomeMadeSplit, resume="later.ckpt", seed=1, max_epochs=4)
+
+
+def test_a_home_made_split_that_the_datamodule_saves_resumes():
+    assert_resumes(data=SavedSplit)
+
+
+def test_a_home_made_subset_may_be_drawn_anew_for_each_epoch():
+    def redraw(trainer):
+        trainer.datamodule.dataset.indices = np.arange(20) + trainer.current_epoch
+
+    setup = {"data": lambda: Data(dataset=Chosen(np.arange(20))), "model": partial(Net, at={"epoch_start": redraw})}
+    whole = assert_resumes(after=(3, 5, 8), **setup)
+    train(max_epochs=2, **setup).trainer.save_checkpoint("between.ckpt")
+    assert train(resume="between.ckpt", **setup).epoch(2) == whole.epoch(2)
