@@ -631,7 +631,9 @@ def epoch_sums(trainer: Any) -> dict[str, Sum]:
 
 
 def _preload(metric: Any, saved: Sum) -> None:
-    for name, value in copied_to(metric.device, saved.states).items():
+    # Lightning's own sums do not say on which device they are.
+    device = metric.value.device if getattr(metric, "is_tensor", False) else metric.device
+    for name, value in copied_to(device, saved.states).items():
         setattr(metric, name, value)
 
 
