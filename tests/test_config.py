@@ -14,10 +14,10 @@ from torch.utils.data import ConcatDataset
 import lsamplers as ls
 from lsamplers import ConfigError, ResumableDataModule, sampler_from_config
 from lsamplers.config import EVALUATION_KEYS
-from tests.damage import damaged
-from tests.processes import ROOT
-from tests.trainer.lab import Crash, Noisy, Saver, assert_resumes, train
-from tests.trainer.test_mixin import Items
+from tests.support.damage import damaged
+from tests.support.lab import Crash, Noisy, Saver, assert_resumes, train
+from tests.support.loaders import Items
+from tests.support.processes import ROOT
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 CLEAN = (

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.processes import ROOT, free_port, python
+from tests.support.processes import ROOT, free_port, python
 
 EXAMPLES = ROOT / "examples"
 

@@ -6,8 +6,7 @@ import pytest
 from torch.utils.data import default_collate
 
 from lsamplers.testing import assert_exact_resume
-from tests.trainer.lab import Data, L, Net, Noisy, shuffled
-from tests.trainer.test_mixin import Plain
+from tests.support.lab import Data, L, Net, Noisy, Plain, shuffled
 
 
 class PrivateNoise(Noisy):

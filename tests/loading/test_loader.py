@@ -1,5 +1,4 @@
 import pickle
-import random
 from itertools import islice
 
 import numpy as np
@@ -13,34 +12,10 @@ from torch.utils import data
 import lsamplers as ls
 from lsamplers import ResumableLoader, StateMismatchError
 from lsamplers.stored import digest
-from tests.damage import damaged
-from tests.processes import on_ranks
-from tests.samplers.test_contract import stored
-from tests.trainer.lab import Chosen
-
-
-class Augmented(data.Dataset):
-    def __init__(self, size=22):
-        self.targets, self.read = [index % 3 for index in range(size)], []
-
-    def __len__(self):
-        return len(self.targets)
-
-    def __getitem__(self, index):
-        self.read.append(index)
-        return torch.tensor([index, torch.rand(1).item(), np.random.rand(), random.random()])
-
-
-def steps(loader, count=None):
-    """Each batch, with what a step would draw after it."""
-    return [
-        (batch.tolist(), torch.rand(1).item(), np.random.rand(), random.random()) for batch in islice(loader, count)
-    ]
-
-
-def indices(loader):
-    return [int(index) for batch in loader for index in (batch[:, 0] if batch.ndim > 1 else batch)]
-
+from tests.support.damage import damaged
+from tests.support.lab import Chosen
+from tests.support.plain_loops import Augmented, indices, steps, stored
+from tests.support.processes import on_ranks
 
 WORKERS = {
     "none": {},

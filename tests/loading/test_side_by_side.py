@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lsamplers import ResumableLoader
-from tests.loading.test_loader import Augmented
+from tests.support.plain_loops import Augmented
 
 
 def shuffled(size=100, **options):

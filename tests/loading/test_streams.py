@@ -8,13 +8,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from lsamplers import ResumableLoader, StateMismatchError, StreamSampler
-from tests.loading.test_loader import indices, steps
-from tests.samplers.test_contract import stored
-
-
-def worker_place():
-    info = get_worker_info()
-    return (0, 1) if info is None else (info.id, info.num_workers)
+from tests.support.loaders import Reshuffling, Seekable, worker_place
+from tests.support.plain_loops import indices, steps, stored
 
 
 class Stream(IterableDataset):
@@ -28,24 +23,6 @@ class Stream(IterableDataset):
         for index in range(self.size):
             if max(0, index % (workers + 2) - 2) == worker:
                 yield torch.tensor([index, torch.rand(1).item(), np.random.rand(), random.random()])
-
-
-class Seekable(IterableDataset):
-    def __init__(self, size=2000):
-        self.size, self.next, self.read = size, 0, 0
-
-    def __iter__(self):
-        worker, workers = worker_place()
-        while (index := self.next * workers + worker) < self.size:
-            self.next, self.read = self.next + 1, self.read + 1
-            yield torch.tensor([index, torch.rand(1).item()])
-        self.next = 0
-
-    def state_dict(self):
-        return {"next": np.int64(self.next)}
-
-    def load_state_dict(self, state):
-        self.next = int(state["next"])
 
 
 @pytest.mark.parametrize(
@@ -188,22 +165,6 @@ def test_hugging_face_stream_resumes(tmp_path, workers, shuffle):
     second.load_state_dict(stored(first.state_dict()))
     assert before + ids(second) == whole and sorted(whole) == sorted(ids(second)) == list(range(120))
     assert (whole != sorted(whole)) == shuffle
-
-
-class Reshuffling(Seekable):
-    passes = 0
-
-    def __iter__(self):
-        order = np.random.RandomState(self.passes).permutation(self.size)
-        yield from (torch.tensor([order[int(item[0])], item[1]]) for item in super().__iter__())
-        self.passes += 1
-
-    def state_dict(self):
-        return {**super().state_dict(), "passes": self.passes}
-
-    def load_state_dict(self, state):
-        super().load_state_dict(state)
-        self.passes = state["passes"]
 
 
 @pytest.mark.parametrize("done", [0, 5, 40])

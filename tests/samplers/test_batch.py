@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsamplers import BatchSampler, BucketSampler, RandomSampler, SequentialSampler
-from tests.samplers.factories import FACTORIES
+from tests.support.factories import FACTORIES
 
 
 def shards(size, batch_size, world_size, start=0, **options):

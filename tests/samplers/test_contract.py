@@ -1,5 +1,4 @@
 import copy
-import io
 import json
 import pickle
 import random
@@ -14,8 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import lsamplers as ls
 from lsamplers.stored import digest
-from tests.damage import damaged
-from tests.samplers.factories import FACTORIES
+from tests.support.damage import damaged
+from tests.support.factories import FACTORIES
+from tests.support.plain_loops import stored
 
 GOLDEN = Path(__file__).with_name("golden_orders.json")
 pytestmark = pytest.mark.parametrize("name", FACTORIES)
@@ -23,12 +23,6 @@ pytestmark = pytest.mark.parametrize("name", FACTORIES)
 
 def make(name, size=40, seed=3):
     return FACTORIES[name].make(size, seed)
-
-
-def stored(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def flat(items):

@@ -8,7 +8,8 @@ import torch
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from lsamplers import WrappedSampler
-from tests.samplers.test_contract import stored
+from tests.support.loaders import InPlace
+from tests.support.plain_loops import stored
 
 
 class Private:
@@ -78,17 +79,6 @@ def test_sampler_that_saves_its_own_position_loses_no_epoch(read):
 
 def test_an_empty_batch_is_kept():
     assert list(WrappedSampler([[1, 2], [], [3]])) == [[1, 2], [], [3]]
-
-
-class InPlace:
-    def __init__(self, held, shuffler=np.random):
-        self.held, self.shuffler = held, shuffler
-
-    def __iter__(self):
-        parts = list(self.held.values()) if isinstance(self.held, dict) else [self.held]
-        for part in parts:
-            self.shuffler.shuffle(part.numpy() if torch.is_tensor(part) else part)
-        return itertools.chain(*parts)
 
 
 class CountsEpochs:

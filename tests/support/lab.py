@@ -4,6 +4,7 @@ import importlib
 import os
 import random
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lsamplers import ResumableMixin
 from lsamplers.tools.tracing import first_difference, recorder
+from tests.support.processes import world_size
 
 L = importlib.import_module(os.environ.get("LSAMPLERS_TEST_PACKAGE", "lightning.pytorch"))
 CombinedLoader = L.utilities.CombinedLoader
@@ -103,7 +105,7 @@ class Net(L.LightningModule):
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         for leaf in leaves(batch) if self.training else ():
-            leaf["x"] = leaf["x"] + 0.01 * torch.rand(1)
+            leaf["x"] = leaf["x"] + 0.01 * torch.rand(1, device=self.device)
         return batch
 
     def loss(self, batch):
@@ -224,3 +226,28 @@ def assert_resumes(after=(3, 11), **setup):
         first = train(callbacks=[Saver(batches)], raises=Crash, **setup)
         assert_continues(whole, first, train(resume="saved.ckpt", **setup))
     return whole
+
+
+ALL = list(range(30))
+
+
+def with_loader(make, **options):
+    return partial(Data, lambda module: make(module.dataset), **options)
+
+
+def interrupted(after=3, **setup):
+    return train(callbacks=[Saver(after)], raises=Crash, **setup)
+
+
+class Plain(L.LightningDataModule):
+    def train_dataloader(self):
+        return shuffled(Noisy(30))
+
+    def val_dataloader(self):
+        return DataLoader(Noisy(8), 4)
+
+
+def ddp(**options):
+    world = world_size()
+    # From three ranks on, DDP's summation order must not depend on how long the process has run.
+    return {"strategy": L.strategies.DDPStrategy(find_unused_parameters=world > 2), "devices": world, **options}

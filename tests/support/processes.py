@@ -17,7 +17,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.trainer.lab", "torch._dynamo", "pytest"])
+_CONTEXT.set_forkserver_preload(["tests.support.lab", "torch._dynamo", "pytest"])
 
 
 def world_size():

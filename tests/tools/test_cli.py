@@ -8,9 +8,9 @@ import torch
 
 from lsamplers import ResumableDataModule
 from lsamplers.cli import main
-from tests.processes import ROOT, python
-from tests.trainer.lab import Crash, Noisy, Saver, train
-from tests.trainer.test_mixin import LOADERS, with_loader
+from tests.support.lab import Crash, Noisy, Saver, train, with_loader
+from tests.support.loaders import LOADERS
+from tests.support.processes import ROOT, python
 
 
 @pytest.fixture

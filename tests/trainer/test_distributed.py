@@ -11,17 +11,25 @@ from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler
 
 import lsamplers as ls
-from tests.processes import on_ranks, world_size
-from tests.trainer.lab import QUIET, Chosen, Crash, Data, L, Net, Noisy, Saver, assert_continues, shuffled, train
-from tests.trainer.test_matrix import crash, on_call, plateau, scheduled
-from tests.trainer.test_mixin import LOADERS, with_loader
-from tests.trainer.test_swapped_weights import OwnAverage
-
-
-def ddp(**options):
-    world = world_size()
-    # From three ranks on, DDP's summation order must not depend on how long the process has run.
-    return {"strategy": L.strategies.DDPStrategy(find_unused_parameters=world > 2), "devices": world, **options}
+from tests.support.averages import OwnAverage
+from tests.support.lab import (
+    QUIET,
+    Chosen,
+    Crash,
+    Data,
+    L,
+    Net,
+    Noisy,
+    Saver,
+    assert_continues,
+    ddp,
+    shuffled,
+    train,
+    with_loader,
+)
+from tests.support.loaders import LOADERS, Seekable
+from tests.support.matrix import crash, on_call, plateau, scheduled
+from tests.support.processes import on_ranks
 
 
 def run(data=Data, model=Net, **options):
@@ -163,8 +171,6 @@ class OwnStream(data.IterableDataset):
 
 
 def streams():
-    from tests.loading.test_streams import Seekable
-
     def trusted(_):
         collate = lambda rows: {"index": torch.stack(rows)[:, 0].long(), "x": torch.stack(rows)[:, 1:].repeat(1, 4)}  # noqa: E731
         return DataLoader(Seekable(60 + 10 * dist.get_rank()), 2, collate_fn=collate)

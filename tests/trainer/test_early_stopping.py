@@ -1,7 +1,7 @@
 import pytest
 
-from tests.trainer.lab import Crash, L, Net, Saver, assert_continues, train
-from tests.trainer.test_matrix import Unhooked
+from tests.support.lab import Crash, L, Net, Saver, assert_continues, train
+from tests.support.matrix import Unhooked
 
 
 class Scored(Net):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.trainer.lab import Crash, Net, assert_continues, assert_resumes, train
-from tests.trainer.test_matrix import crash, on_call, on_exception, save
+from tests.support.lab import Crash, Net, assert_continues, assert_resumes, train
+from tests.support.matrix import crash, on_call, on_exception, save
 
 pytestmark = pytest.mark.filterwarnings("error:.*not exact")
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.processes import Job, free_port, on_ranks, python, world_size
-from tests.trainer.lab import Data, L, Net, shuffled, train
-from tests.trainer.test_distributed import ddp
-from tests.trainer.test_matrix import decay, on_call
+from tests.support.lab import Data, L, Net, ddp, shuffled, train
+from tests.support.matrix import decay, on_call
+from tests.support.processes import Job, free_port, on_ranks, python, world_size
 
 
 def slow_decay(optimizer, trainer):
@@ -160,7 +159,7 @@ def test_sigkill_then_a_new_process_with_other_workers_and_another_seed(writer, 
 
 SCRIPT = """
 import sys, torch
-from tests.trainer.lab import QUIET, Data, L, Net
+from tests.support.lab import QUIET, Data, L, Net
 
 class Recording(Net):
     def on_train_end(self):

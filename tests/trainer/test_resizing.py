@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import lsamplers as ls
-from tests.trainer.lab import (
+from tests.support.lab import (
     Chosen,
     Crash,
     Data,
@@ -20,7 +20,7 @@ from tests.trainer.lab import (
     shuffled,
     train,
 )
-from tests.trainer.test_matrix import CrashAfterSaving, Growing
+from tests.support.matrix import CrashAfterSaving, Growing
 
 SIZES = [100, 150, 60, 60]
 AROUND_THE_CHANGE = (4, 10, 11, 25, 27)

@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from tests.trainer.lab import Net, assert_resumes, train
-from tests.trainer.test_mixin import LOADERS, interrupted, with_loader
+from tests.support.lab import Net, assert_resumes, interrupted, train, with_loader
+from tests.support.loaders import LOADERS
 
 
 def skips(n, *steps):

@@ -8,40 +8,12 @@ import pytest
 import torch
 
 from lsamplers.trainer import snapshot
-from tests.trainer.lab import Crash, L, Net, assert_continues, train
-from tests.trainer.test_matrix import checkpointed, crash, on_call, on_exception
+from tests.support.averages import Averaging, OwnAverage
+from tests.support.lab import Crash, L, Net, assert_continues, train
+from tests.support.matrix import checkpointed, crash, on_call, on_exception
 
 pytestmark = pytest.mark.filterwarnings("error:.*not exact")
 stock = pytest.mark.skipif(not hasattr(L.callbacks, "EMAWeightAveraging"), reason="from Lightning 2.6 on")
-
-
-def swap(pairs):
-    for live, average in pairs:
-        live.data, average.data = average.data, live.data
-
-
-class Averaging(Net):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.register_buffer("mean_weight", self.layers[0].weight.detach().clone())
-
-    def on_train_batch_end(self, *_):
-        self.mean_weight.lerp_(self.layers[0].weight.detach(), 0.2)
-
-    def on_validation_start(self):
-        swap([(self.layers[0].weight, self.mean_weight)])
-
-    on_validation_end = on_validation_start
-
-
-class OwnAverage(L.Callback):
-    def on_fit_start(self, trainer, module):
-        self.average = torch.zeros_like(module.layers[0].weight)
-
-    def on_validation_start(self, trainer, module):
-        swap([(module.layers[0].weight, self.average)])
-
-    on_validation_end = on_validation_start
 
 
 def ema():
