@@ -28,6 +28,7 @@ def main(epochs: int) -> None:
     state = {"net": net, "optimizer": optimizer, "loader": loader, "step": 0}
     if checkpoint.exists():
         fabric.load(checkpoint, state)
+    fabric.print(f"starting at step {state['step']}")
     while loader.epoch < epochs:
         for batch in loader:
             images, digits, _ = fabric.to_device(batch)

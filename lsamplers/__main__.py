@@ -1,5 +1,5 @@
 import sys
 
-from lsamplers.cli import main
+from lsamplers.tools.cli import main
 
 sys.exit(main())

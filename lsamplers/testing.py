@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lsamplers.seeding import seeded
+from lsamplers.core.seeds import seeded
 from lsamplers.tools.tracing import Event, first_difference, recorder
-from lsamplers.trainer.internals import derives_from, lightning_module
+from lsamplers.trainer.adapter.package import is_a, lightning_module
 from lsamplers.trainer.mixin import ResumableMixin
 
 __all__ = ["assert_exact_resume"]
@@ -71,7 +71,7 @@ def _setup_at_fault(datamodule: Any) -> str | None:
 def _made(name: str, make: Any, kind: str) -> Any:
     # A module is callable too.
     made = make() if callable(make) and not isinstance(make, torch.nn.Module) else None
-    if not derives_from(type(made), kind):
+    if not is_a(made, kind):
         found = f"is a {type(make).__name__}" if made is None else f"returns a {type(made).__name__}"
         raise ValueError(f"{name} must be a function that returns a new {kind}, but {found}.")
     return made

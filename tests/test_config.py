@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 
 import lsamplers as ls
 from lsamplers import ConfigError, ResumableDataModule, sampler_from_config
-from lsamplers.config import EVALUATION_KEYS
+from lsamplers.config.building import EVALUATION_KEYS
 from tests.support.damage import damaged
 from tests.support.lab import Crash, Noisy, Saver, assert_resumes, train
 from tests.support.loaders import Items

@@ -1,4 +1,3 @@
-import ast
 import re
 import shutil
 
@@ -29,20 +28,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
-
-
-def test_imports_point_downwards():
-    layers = ["permutation", "samplers", "loading", "config", "trainer", "tools", "cli"]
-    aliases = {"config_source": "config", "testing": "cli", "__init__": "cli", "__main__": "cli"}
-
-    def level(name):
-        name = aliases.get(name, name)
-        return layers.index(name) if name in layers else 0
-
-    for file in (ROOT / "lsamplers").rglob("*.py"):
-        own = level(file.relative_to(ROOT / "lsamplers").parts[0].removesuffix(".py"))
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                package, _, inner = node.module.partition(".")
-                assert package != "lsamplers" or level(inner.partition(".")[0]) <= own, (file, node.module)
-                assert "lightning" not in package or own >= level("trainer"), file

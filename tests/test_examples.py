@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import re
 import runpy
 import sys
@@ -37,11 +38,15 @@ def saved_sampler(pattern="runs/**/*.ckpt"):
         ("active_learning", "RandomSampler"),
     ],
 )
-def test_example_trains_and_resumes(run, name, sampler, capsys):
-    for _ in range(2):
+def test_example_trains_and_resumes(run, name, sampler, capsys, caplog):
+    caplog.set_level(logging.INFO, "lightning.pytorch.lsamplers")
+    logging.getLogger("lightning.pytorch.lsamplers").addHandler(caplog.handler)
+    for resumes in (False, True):
         run(f"{name}.py")
+        printed = capsys.readouterr().out
         assert saved_sampler()["sampler"] == sampler and saved_sampler()["epoch"] >= 1
-        assert name != "active_learning" or "600 samples are labelled" in capsys.readouterr().out
+        assert ("lsamplers: resuming in epoch" in caplog.text) == resumes
+        assert name != "active_learning" or "600 samples are labelled" in printed
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
@@ -72,7 +77,8 @@ def test_fabric_loop_under_torchrun_resumes_exactly():
     whole, resumed = (
         python(*torchrun, f"--master-port={free_port()}", EXAMPLES / "fabric_loop.py").stdout for _ in "ab"
     )
-    assert whole == resumed and whole.startswith("48 steps")  # the second run begins at the checkpoint of step 40
+    assert whole.splitlines()[0] == "starting at step 0" and resumed.splitlines()[0] == "starting at step 40"
+    assert whole.splitlines()[1] == resumed.splitlines()[1] and whole.splitlines()[1].startswith("48 steps")
 
 
 def test_demo_shows_no_difference_for_us_and_one_for_a_plain_loader():

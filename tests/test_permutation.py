@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chi2_contingency, chisquare
 
 from lsamplers import RandomSampler
-from lsamplers.permutation import derive_key, permute, permute_each, random_below, random_bits
+from lsamplers.core.permutation import derive_key, permute, permute_each, random_below, random_bits
 
 
 def is_bijection(size):

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils import data
 
+from lsamplers.core.errors import length_of
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.wrapped import length_of
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def adopt(loader: Any, around: Surroundings, **options: Any) -> ResumableLoader:
         arguments["sampler"] = data.RandomSampler(sampler.data_source)
     adopted = ResumableLoader(**arguments, **options)
     adopted.adopted_from = None if type(loader) is data.DataLoader else loader
-    adopted.shuffled_by_lightning = injected
-    adopted.own_data |= splits_itself(sampler, around)
+    adopted.source.shuffled_by_lightning = injected
+    adopted.source.splits_itself |= splits_itself(sampler, around)
     return adopted
 
 

@@ -1,20 +1,22 @@
-"""From DataLoader's arguments to a reader."""
+"""From DataLoader's arguments to a source."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils import data
 
-from lsamplers.errors import flag, optional_count
-from lsamplers.loading.indexed import IndexedReader
-from lsamplers.loading.streams import StreamReader
+from lsamplers.core.errors import flag, optional_count
+from lsamplers.loading.cut_streams import CutStreamSource
+from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.source import Source
+from lsamplers.loading.streams import StreamSource
 from lsamplers.loading.translation import counted_by, splits_by_rank, translate, watch_for
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.basic import RandomSampler, SequentialSampler
 from lsamplers.samplers.batch import BatchSampler
+from lsamplers.samplers.families.basic import RandomSampler, SequentialSampler
+from lsamplers.samplers.families.stream import StreamSampler
+from lsamplers.samplers.families.wrapped import WrappedSampler
 from lsamplers.samplers.sharding import Tail
-from lsamplers.samplers.stream import StreamSampler
-from lsamplers.samplers.wrapped import WrappedSampler
 
 
 @dataclass(frozen=True)
@@ -61,17 +63,23 @@ class Arguments:
             )
 
 
-def stream_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bool) -> StreamReader:
+def source_for(arguments: Arguments, options: dict[str, Any], pad: bool) -> Source:
+    is_stream = isinstance(arguments.dataset, data.IterableDataset)
+    return _stream_source(arguments, options) if is_stream else _indexed_source(arguments, options, pad)
+
+
+def _stream_source(arguments: Arguments, options: dict[str, Any]) -> Source:
     sampler = arguments.given
     if arguments.shuffle or not (sampler is None or isinstance(sampler, StreamSampler)):
         raise ValueError(
             f"An IterableDataset decides its own order, but shuffle is {arguments.shuffle} and sampler is {sampler!r}. "
             "Only a StreamSampler can be used with it."
         )
-    return StreamReader(arguments.dataset, options, replay_rng, sampler, arguments.batch_size, arguments.drop_last)
+    kind = StreamSource if sampler is None else CutStreamSource
+    return kind(arguments.dataset, options, arguments.batch_size, arguments.drop_last, sampler)
 
 
-def indexed_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bool, pad: bool) -> IndexedReader:
+def _indexed_source(arguments: Arguments, options: dict[str, Any], pad: bool) -> Source:
     given, dataset = arguments.given, arguments.dataset
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise ValueError(
@@ -88,21 +96,22 @@ def indexed_reader(arguments: Arguments, options: dict[str, Any], replay_rng: bo
             )
         given.pad &= pad
         given.drop_last |= arguments.drop_last
-        return IndexedReader(dataset, options, replay_rng, given, arguments.collated)
+        source = IndexedSource(dataset, options, given, arguments.collated)
+        source.asked_place = (given.rank, given.world_size) if given.place_is_explicit else None
+        return source
 
     batched = arguments.batch_sampler is not None if arguments.collated else None
     sampler = translate(given, dataset, batched)
     batches = BatchSampler(sampler, _batch_size(arguments, sampler), arguments.drop_last, pad=pad)
-    reader = IndexedReader(dataset, options, replay_rng, batches, arguments.collated)
-    reader.single = not arguments.collated and not sampler.yields_batches
-    reader.watch, reader.counted = watch_for(given, sampler), counted_by(given, dataset)
+    source = IndexedSource(dataset, options, batches, arguments.collated)
+    source.single = not arguments.collated and not sampler.yields_batches
+    source.watch, source.counted = watch_for(given, sampler), counted_by(given, dataset)
     if type(given) is data.DistributedSampler:
-        batches.place(given.rank, given.num_replicas)
-        batches.place_is_explicit = True
+        source.asked_place = given.rank, given.num_replicas
         batches.tail = Tail.TRIM if given.drop_last and not arguments.drop_last else None
     elif isinstance(sampler, WrappedSampler):
-        reader.per_rank = splits_by_rank(sampler.sampler)
-    return reader
+        source.splits_itself = splits_by_rank(sampler.sampler)
+    return source
 
 
 def _batch_size(arguments: Arguments, sampler: ResumableSampler) -> int | None:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from lsamplers.permutation import Indices
+from lsamplers.core.permutation import Indices
+from lsamplers.core.table import Table, take_rows
 from lsamplers.samplers.columns import as_indices
-from lsamplers.table import Table, take_rows
 
 Gather = Callable[[Indices], Any]
 

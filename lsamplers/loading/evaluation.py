@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lsamplers import ranks
-from lsamplers.loading.indexed import IndexedReader
+from lsamplers.core import seeds
+from lsamplers.core.permutation import derive_key
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import Seeded
-from lsamplers.permutation import derive_key
 from lsamplers.samplers.sharding import Tail
 
 
@@ -73,18 +72,17 @@ class EvaluationLoader:
         batches = self.loader.batch_sampler
         if batches is None or batches.tail is None or not len(batches):
             return False
-        last_rank = batches.detached()
+        last_rank = copy(batches)
         last_rank.place(batches.world_size - 1, batches.world_size)
         return bool(len(last_rank)) and last_rank.is_padding(last_rank.advance(0, len(last_rank) - 1))
 
     def __iter__(self) -> Iterator[Any]:
-        reader = self.loader.reader
-        reader.rewind()
-        reader.sampler.move_to(self._epoch, 0)
-        reader.refresh()
-        reader.begin_epoch(reader.world_size == ranks.process_count() and isinstance(reader, IndexedReader))
-        batches, cursor, length = self.loader.batch_sampler, 0, reader.length()
-        for number, batch in enumerate(reader.read(), start=1):
+        source = self.loader.source
+        source.rewind(self._epoch)
+        source.refresh()
+        source.open("an evaluation loader", seeds.are_the_whole_group(source.world_size))
+        batches, cursor, length = self.loader.batch_sampler, 0, source.length()
+        for number, batch in enumerate(source.read(), start=1):
             self.is_padding = batches is not None and number == length and batches.is_padding(cursor)
-            cursor = reader.sampler.cursor
+            cursor = source.position.cursor
             yield batch

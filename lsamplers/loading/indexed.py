@@ -3,27 +3,33 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from lsamplers import ranks
-from lsamplers.errors import StateMismatchError
+from lsamplers.core import group
+from lsamplers.core.errors import RESTART, StateMismatchError
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.stored import State
 from lsamplers.loading.arrays import gatherer
-from lsamplers.loading.datasets import DatasetSource, fingerprint, own_indices, require_same_samples
-from lsamplers.loading.reader import Reader
+from lsamplers.loading.datasets import SampledDataset
+from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples
+from lsamplers.loading.source import Source
 from lsamplers.loading.translation import Watch, weighted_epoch_size
 from lsamplers.loading.workers import Seeded, Workers, seed_for
-from lsamplers.permutation import derive_key
-from lsamplers.samplers.base import as_lists
+from lsamplers.samplers import moves
+from lsamplers.samplers import state as sampler_state
+from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler
-from lsamplers.samplers.mixture import MixtureSampler
+from lsamplers.samplers.families.mixture import MixtureSampler
+from lsamplers.samplers.families.weighted import WeightedSampler
+from lsamplers.samplers.families.wrapped import WrappedSampler
+from lsamplers.samplers.order import as_lists
 from lsamplers.samplers.sharding import Tail
-from lsamplers.samplers.state import RESTART
-from lsamplers.samplers.weighted import WeightedSampler
-from lsamplers.samplers.wrapped import WrappedSampler
-from lsamplers.stored import State
+
+S = TypeVar("S", bound="IndexedSource")
 
 
 class Start(NamedTuple):
@@ -34,13 +40,15 @@ class Start(NamedTuple):
     cursor: int = 0
 
 
-class IndexedReader(Reader):
-    def __init__(
-        self, dataset: Any, options: dict[str, Any], replay_rng: bool, batches: BatchSampler, collated: bool
-    ) -> None:
-        super().__init__(dataset, options, replay_rng)
-        self.batches, self.sampler = batches, batches.sampler
+class IndexedSource(Source):
+    kind = "indexed"
+    sampler: ResumableSampler
+
+    def __init__(self, dataset: Any, options: dict[str, Any], batches: BatchSampler, collated: bool) -> None:
+        super().__init__(dataset, options, batches.sampler)
+        self.batches = batches
         self.collated = collated  # False with batch_size=None, where the dataset gets the sampler's items as they are
+        self.can_be_recut = collated
         self.single = False  # those items are single indices
         self.watch: Watch | None = None
         self.counted: Any = None
@@ -57,9 +65,12 @@ class IndexedReader(Reader):
     def batch_size(self, batch_size: int | None) -> None:
         self.batches.batch_size = batch_size
 
-    def place(self, rank: int, world_size: int, per_rank: bool) -> None:
-        super().place(rank, world_size, per_rank)
-        self.batches.place(*((0, 1) if per_rank else (rank, world_size)))
+    def take_place(self, in_trainer: tuple[int, int] | None) -> None:
+        super().take_place(in_trainer)
+        self.batches.place(*((0, 1) if self.per_rank else (self.rank, self.world_size)))
+
+    def repeats_when_short(self) -> bool:
+        return self.batches.pad and not self.batches.drop_last
 
     def length(self) -> int:
         return len(self.batches)
@@ -80,13 +91,13 @@ class IndexedReader(Reader):
         sampler = self.sampler
         if self.watch is not None:
             self._follow(self.watch)
-        if force or self._data is None or not (sampler.cursor or sampler.held):
+        if force or self._data is None or not self.position.has_begun:
             if not len(self.dataset):
                 raise ValueError("dataset is empty: its length is 0. Give the loader at least one sample.")
             data = len(self.dataset), fingerprint(self.dataset)
-            sampler.attach(DatasetSource(self.dataset, self.counted), reread=force or data != self._data)
+            moves.attach(sampler, SampledDataset(self.dataset, self.counted), reread=force or data != self._data)
             if data != self._data:
-                self.stop_workers()  # persistent ones hold the old data
+                self.close()  # persistent ones hold the old data
             self._data = data
             if self._own_indices is not None and self._own_indices != own_indices(self.dataset):
                 self._own_indices = None
@@ -97,8 +108,8 @@ class IndexedReader(Reader):
 
     def _follow(self, watch: Watch) -> None:
         now = watch.look()
-        if not np.array_equal(now.seen, watch.seen) and (self.sampler.held or not self.sampler.cursor):
-            if isinstance(self.sampler, WeightedSampler) and not self.sampler.held:
+        if not np.array_equal(now.seen, watch.seen) and (self.position.is_open or not self.sampler.cursor):
+            if isinstance(self.sampler, WeightedSampler) and not self.position.is_open:
                 self.sampler.epoch_size = weighted_epoch_size(watch.original)
             self.sampler.reset(**{watch.name: now.seen})
             self.watch = now
@@ -107,10 +118,14 @@ class IndexedReader(Reader):
         self._cut_batch_size = self.batch_size
         self._cut_since = Start(self.sampler.epoch, self.batches_done(), self.sampler.cursor)
 
-    def begin_epoch(self, on_all_ranks: bool) -> None:
-        self.sampler.begin_epoch(on_all_ranks and not self.per_rank)
+    def open(self, name: str, together: bool) -> None:
+        shared = together and not self.per_rank
+        if isinstance(self.sampler, WrappedSampler):
+            self.sampler.share_draw(group.from_first if shared else lambda draw: draw)
+        if shared:
+            self._require_agreement(name)
 
-    def require_agreement(self, name: str) -> None:
+    def _require_agreement(self, name: str) -> None:
         sampler = self.sampler.state_dict()
         order = sampler["permutation"]
         facts = {
@@ -127,15 +142,15 @@ class IndexedReader(Reader):
             "the tail (from drop_last and pad)": self.batches.sharding().tail.name,
             "the position (epoch, cursor)": (self.sampler.epoch, self.sampler.cursor),
         }
-        ranks.require_agreement(name, facts)
+        group.require_agreement(name, facts)
 
     # Reading
 
     def read(self) -> Iterator[Any]:
         sampler, epoch = self.sampler, self.sampler.epoch
         while sampler.epoch == epoch and self.batches.steps_left(sampler.cursor):
-            for cursor, batch in self._fetch(self.batches.detached()):
-                sampler.move_to(epoch, cursor)
+            for cursor, batch in self._fetch(copy(self.batches)):
+                self.position.move_to(epoch, cursor)
                 yield batch
                 if sampler.cursor != cursor or sampler.epoch != epoch:
                     break  # moved from outside, so what was prefetched is of no use
@@ -152,9 +167,9 @@ class IndexedReader(Reader):
                     yield cursor, gather(rows)
             return
         cursors: deque[int] = deque()
-        key = derive_key(plan.seed if self.fetch_seed is None else self.fetch_seed, "fetch", plan.epoch, self.rank)
+        key = derive_key(self.seed_for_fetches(), "fetch", plan.epoch, self.rank)
         if self._workers is None:
-            self._workers = Workers(self.dataset, self.collated, options, self.shielded)
+            self._workers = Workers(self.dataset, self.collated, options, self.position.is_lent)
         for batch in self._workers.fetch(self._requests(plan, key, cursors), derive_key(key, "workers", plan.cursor)):
             yield cursors.popleft(), batch
 
@@ -172,15 +187,21 @@ class IndexedReader(Reader):
                 request = indices[0] if self.single else indices
                 yield seed(request, derive_key(key, cursor)) if self.replay_rng else request
 
-    def skip(self, batches: int) -> None:
-        self.sampler.move_to(self.sampler.epoch, self.batches.advance(self.sampler.cursor, batches))
+    def skip(self, batches: int) -> int:
+        batches = min(batches, self.batches.steps_left(self.position.cursor))
+        self.position.move_to(self.position.epoch, self.batches.advance(self.position.cursor, batches))
+        return batches
+
+    def guess_position(self, epoch: int, batches: int) -> None:
+        self.rewind(epoch)
+        self.skip(batches)
 
     def _may_end_early(self) -> bool:
-        return self.sampler.managed or self.batches.sharding().tail in (Tail.DROP, Tail.TRIM)
+        return self.position.is_lent or self.batches.sharding().tail in (Tail.DROP, Tail.TRIM)
 
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         sampler, since = self.sampler, self._cut_since
-        changing = sampler.waiting_reset() is not None or self.batches.next_batch_size != self.batch_size
+        changing = self.position.changes.reset is not None or self.batches.next_batch_size != self.batch_size
         if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
             reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
         elif epoch < sampler.ordered_since:
@@ -195,36 +216,33 @@ class IndexedReader(Reader):
             reason = f"an epoch has {self.length()} batches"
         else:
             start = since if epoch == since.epoch else Start()
-            return as_lists(self.batches.block(self.batches.advance(start.cursor, batch - start.batch), 1, epoch)[0])[0]  # type: ignore[no-any-return]
+            return self.batches.batch_at(epoch, self.batches.advance(start.cursor, batch - start.batch))
         raise ValueError(f"Batch {batch} of epoch {epoch} cannot be computed: {reason}.")
 
     # Saving
 
-    def describe(self) -> State:
-        reader = self
-        if not (self.sampler.cursor or self.sampler.held):
+    def state(self, step_seeds: list[int]) -> State:
+        source = self
+        if not self.position.has_begun:
             # Between epochs the state describes the data that the next one will see.
             with suppress(ValueError):
-                reader = self.detached()
-                reader.refresh()
-        length, parts = reader._data or (None, None)
+                source = self.mark()
+                source.refresh()
+        return Source.state(source, step_seeds)
+
+    def _describe(self) -> State:
+        length, parts = self._data or (None, None)
         grown = [len(self.dataset), fingerprint(self.dataset)] if len(self.dataset) > (length or 0) else None
         return {
-            "sampler": reader.sampler.state_dict(),
-            "batches": reader.length() if reader.sampler.cursor or reader.sampler.held else None,
-            "batch_size": reader.batch_size,
-            "built_batch_size": reader._built_batch_size,
-            "next_batch_size": reader.batches.next_batch_size,
-            "cut_since": list(reader._cut_since),
-            "dataset": {"length": length, "parts": parts, "grown": grown, "own_indices": reader._own_indices},
+            "sampler": self.sampler.state_dict(),
+            "batches": self.length() if self.position.has_begun else None,
+            "built_batch_size": self._built_batch_size,
+            "next_batch_size": self.batches.next_batch_size,
+            "cut_since": list(self._cut_since),
+            "dataset": {"length": length, "parts": parts, "grown": grown, "own_indices": self._own_indices},
         }
 
-    def revision(self) -> tuple[Any, ...]:
-        return *super().revision(), self.batches.next_batch_size, self._data, self._own_indices
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        if "dataset" not in state:
-            raise StateMismatchError(f"The state is a stream's, but the dataset now has indices. Restore it, {RESTART}")
+    def _load(self, state: Mapping[str, Any]) -> None:
         saved, data = state["sampler"], state["dataset"]
         now = len(self.dataset), fingerprint(self.dataset)
         finished = saved["cursor"] and state["batch"] == state["batches"]
@@ -238,15 +256,13 @@ class IndexedReader(Reader):
         if now[0] == data["length"]:
             require_same_samples(self.dataset, now[1], data)
 
-        plan, source = (
-            self.batches.detached(),
-            DatasetSource(self.dataset, self.counted, saved["dataset_size"] if grown_early else None),
-        )
-        plan.sampler.move_to(0, 0)
+        plan = copy(self.batches)
+        sampled = SampledDataset(self.dataset, self.counted, saved["dataset_size"] if grown_early else None)
+        moves.position_of(plan).move_to(0, 0)
         try:
-            plan.sampler.attach(source, reread=grown_early or now != self._data)
+            moves.attach(plan.sampler, sampled, reread=grown_early or now != self._data)
         except ValueError:
-            plan.sampler.attach_for_loading(source)
+            moves.attach_for_loading(plan.sampler, sampled)
         # A batch size that was changed while running comes back. One that the user changed since is theirs.
         same_run = self._built_batch_size in (state["built_batch_size"], state["batch_size"], state["next_batch_size"])
         if same_run and state["batch_size"] != plan.batch_size:
@@ -257,48 +273,45 @@ class IndexedReader(Reader):
             saved = {**saved, "cursor": saved["length"]}  # what drop_last left over is not owed
         plan.sampler.load_state_dict(saved)
 
-        source.limit = None
-        self.sampler.become(plan.sampler)
+        sampled.limit = None
+        moves.become(self.sampler, plan.sampler)
         self.batches.use_batch_size(plan.batch_size)
         self._data = (data["length"], data["parts"]) if grown_early else now
         self._own_indices = data.get("own_indices") if now[0] == data["length"] else None
         if self.watch is not None:
-            waiting = self.sampler.waiting_reset()
+            waiting = self.position.changes.reset
             self.watch = self.watch.showing(
                 {**self.sampler.columns, **(waiting.columns if waiting else {})}[self.watch.name]
             )
         if same_run and state["batch_size"] == self.batch_size:
-            self.batches.next_batch_size, self._built_batch_size = state["next_batch_size"], state["built_batch_size"]
+            self._built_batch_size = state["built_batch_size"]
+            self.position.queue(batch_size=state["next_batch_size"])
         if (state["batch_size"], state["world_size"]) == (self.batch_size, self.world_size):
             self._cut_batch_size, self._cut_since = self.batch_size, Start(*state["cut_since"])
         else:
             self._mark_new_cut()
 
-    def restart(self, state: Mapping[str, Any]) -> None:
-        self.sampler.move_to(self.sampler.epoch, 0)
+    def _restart(self, state: Mapping[str, Any]) -> None:
+        self.rewind(state["epoch"])
         self._own_indices = own_indices(self.dataset)
         self.refresh(force=True)
-        self.sampler.restart_from(state["sampler"])
+        if state["sampler"] is not None:
+            sampler_state.restart(self.sampler, state["sampler"])
         self._mark_new_cut()
 
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        self.sampler.restart_from(state["sampler"], keep_reset=True)
-        if (
-            state.get("built_batch_size") == self._built_batch_size
-            and state["next_batch_size"] != self._built_batch_size
-        ):
+    def _take_over(self, state: Mapping[str, Any]) -> None:
+        if state["kind"] != self.kind:
+            self._restart(state)
+            return
+        sampler_state.restart(self.sampler, state["sampler"], keep_reset=True)
+        if state["built_batch_size"] == self._built_batch_size and state["next_batch_size"] != self._built_batch_size:
             self.batches.use_batch_size(state["next_batch_size"])
-        if (state["batch_size"], state["world_size"]) == (self.batch_size, self.world_size) and "cut_since" in state:
+        if (state["batch_size"], state["world_size"]) == (self.batch_size, self.world_size):
             self._cut_batch_size, self._cut_since = self.batch_size, Start(*state["cut_since"])
         else:
             self._mark_new_cut()
 
-    def copy_waiting_changes(self, other: "IndexedReader") -> None:
-        super().copy_waiting_changes(other)
-        self.batches.next_batch_size = other.batches.next_batch_size
-
-    def detached(self) -> "IndexedReader":
-        twin = super().detached()
-        twin.batches = self.batches.detached()
-        twin.sampler = twin.batches.sampler
+    def mark(self: S) -> S:
+        twin = super().mark()
+        twin.batches = self.batches.around(twin.sampler)
         return twin

@@ -1,26 +1,22 @@
 """A DataLoader that can stop after any batch and continue with the same samples and the same randomness."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from lsamplers import ranks
-from lsamplers.errors import StateMismatchError, flag, one_of, whole_number
-from lsamplers.loading import loader_state, side_by_side
-from lsamplers.loading.arguments import Arguments, indexed_reader, stream_reader
-from lsamplers.loading.indexed import IndexedReader
-from lsamplers.loading.reader import Reader
-from lsamplers.loading.streams import StreamReader
+from lsamplers.core import group, seeds
+from lsamplers.core.errors import flag, one_of, whole_number
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.stored import State
+from lsamplers.loading import side_by_side
+from lsamplers.loading.arguments import Arguments, source_for
+from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.streams import StreamSource
 from lsamplers.loading.workers import FETCH_OPTIONS
-from lsamplers.permutation import derive_key
-from lsamplers.samplers.base import ResumableSampler, read_seed
 from lsamplers.samplers.batch import BatchSampler, agree_without_group
-from lsamplers.seeding import distinct_seeds, own_seed, seed_step
-from lsamplers.stored import State
 
 STATE_FOLLOWS = ContextVar("STATE_FOLLOWS", default=False)
 """Set while loaders are built for a resume, whose state may bring the arrays that fit the dataset."""
@@ -77,146 +73,120 @@ class ResumableLoader:
         # DataLoader checks its own options and fills in their defaults.
         template = DataLoader((), 1 if arguments.collated else None, **{name: passed[name] for name in FETCH_OPTIONS})  # type: ignore[arg-type, var-annotated]
         options = {name: getattr(template, name) for name in FETCH_OPTIONS}
-        self.reader: Reader
-        if isinstance(dataset, IterableDataset):
-            self.reader = stream_reader(arguments, options, flag("replay_rng", replay_rng))
-        else:
-            self.reader = indexed_reader(arguments, options, flag("replay_rng", replay_rng), flag("pad", pad))
+        self.source = source = source_for(arguments, options, flag("pad", pad))
+        source.replay_rng = flag("replay_rng", replay_rng)
         self.on_mismatch, self.trust_stream_state = on_mismatch, trust_stream_state
         self.generator = generator or getattr(arguments.given, "generator", None)
-        self.seed = None if seed is None else read_seed(seed)
-        self.step_seeds = [torch.initial_seed()]
-        self.skipping = 0  # batches that a Trainer has yet to step over
-        self.already_skipped = 0  # by a hook that a resume is running again
-        self.own_data = self.reader.per_rank
+        self.seed = None if seed is None else seeds.read_seed(seed)
         self.adopted_from: Any = None
-        self.shuffled_by_lightning = False
+        self.trainer_place: tuple[int, int] | None = None  # its rank and world size
+        self._step_seeds = [torch.initial_seed()]
         self._seeds_agreed = False
         self._is_new = True  # nothing has been read in its order
-        self._read_in: int | None = None  # the epoch of the last loop, unless a load or skip has moved on since
-        self._choose_seed()
-        self._place = self._explicit_place(rank, world_size)
-        self._trainer_place: tuple[int, int] | None = None
-        self._take_place()
-        agree_without_group(self.reader.sampler, self.world_size)
+        self._last_batch: tuple[int, int] | None = None  # the position after an epoch's last batch, once handed over
+        self._loops = 0  # that are running
+        self._take_seed()
+        source.asked_place = _asked_place(rank, world_size) or source.asked_place
+        source.take_place(None)
+        if source.sampler is not None:
+            agree_without_group(source.sampler, self.world_size)
         try:
-            self.reader.refresh(force=True)
+            source.refresh(force=True)
         except ValueError:
             if not STATE_FOLLOWS.get():
                 raise
 
-    def _choose_seed(self) -> None:
-        sampler = self.reader.sampler
+    def _take_seed(self) -> None:
+        source = self.source
+        source.generator = self.generator if isinstance(self.generator, torch.Generator) else None
         if self.seed is not None:
-            sampler.suggest_seed(self.seed)
-            sampler.seed_is_explicit, self.reader.fetch_seed = True, self.seed
-        elif isinstance(self.generator, torch.Generator):
-            sampler.suggest_seed(self.generator.initial_seed())
-
-    def _explicit_place(self, rank: int | None, world_size: int | None) -> tuple[int, int] | None:
-        if rank is None and world_size is None:
-            batches = self.batch_sampler
-            return (batches.rank, batches.world_size) if batches is not None and batches.place_is_explicit else None
-        world_size = ranks.process_count() if world_size is None else whole_number("world_size", world_size, low=1)
-        if rank is None and world_size not in (1, ranks.process_count()):
-            raise ValueError(f"world_size is {world_size}, but rank is None. Pass the rank too.")
-        rank = (ranks.process_rank() if world_size > 1 else 0) if rank is None else rank
-        return whole_number("rank", rank, high=world_size - 1), world_size
-
-    def place_under_trainer(self, rank: int, world_size: int) -> None:
-        self._trainer_place = rank, world_size
-        self._take_place()
-
-    def _take_place(self) -> None:
-        around = self._trainer_place or (ranks.process_rank(), ranks.process_count())
-        unsplit = self._place == (0, 1)
-        if unsplit and self._trainer_place is None:
-            self.reader.place(0, 1, False)
-        else:
-            rank, world_size = around if unsplit else self._place or around
-            self.reader.place(rank, world_size, world_size > 1 and (unsplit or self.own_data))
+            source.suggest_seed(self.seed)
+            source.fetch_seed, source.fetch_seed_is_explicit = self.seed, True
+            if source.sampler is not None:
+                source.sampler.seed_is_explicit = True
+        elif source.generator is not None:
+            source.suggest_seed(source.generator.initial_seed())
 
     # What DataLoader shows
 
+    dataset = property(lambda self: self.source.dataset)
+    sampler = property(lambda self: self.source.sampler)
+    rank = property(lambda self: self.source.rank)
+    world_size = property(lambda self: self.source.world_size)
+    replay_rng = property(lambda self: self.source.replay_rng)
+
     @property
-    def dataset(self) -> Any:
-        return self.reader.dataset
+    def epoch(self) -> int:
+        return self.source.position.epoch + (self._was_left_at_its_end() and not self._loops)
 
     @property
     def batch_sampler(self) -> BatchSampler | None:
-        return self.reader.batches if isinstance(self.reader, IndexedReader) else None
-
-    @property
-    def sampler(self) -> ResumableSampler | None:
-        uncut_stream = isinstance(self.reader, StreamReader) and not self.reader.cut_by_item
-        return None if uncut_stream else self.reader.sampler
+        return self.source.batches if isinstance(self.source, IndexedSource) else None
 
     @property
     def batch_size(self) -> int | None:
         """Inside a Trainer's epoch, a new value waits for the next one."""
-        return None if isinstance(self.reader, IndexedReader) and not self.reader.collated else self.reader.batch_size
+        return None if isinstance(self.source, IndexedSource) and not self.source.collated else self.source.batch_size
 
     @batch_size.setter
     def batch_size(self, batch_size: int) -> None:
-        if isinstance(self.reader, StreamReader):
+        if not isinstance(self.source, IndexedSource):
             raise ValueError(f"batch_size cannot become {batch_size}: it decides how a stream is dealt to the workers.")
-        self.reader.batch_size = batch_size
+        self._finish_left_epoch()
+        self.source.batch_size = batch_size
 
     @property
     def drop_last(self) -> bool:
-        return bool(getattr(self.reader if self.batch_sampler is None else self.batch_sampler, "drop_last", False))
+        return bool(getattr(getattr(self.source, "batches", self.source), "drop_last", False))
 
     @property
     def on_mismatch(self) -> str:
-        return self._on_mismatch
+        return self.source.on_mismatch
 
     @on_mismatch.setter
     def on_mismatch(self, value: str) -> None:
-        self._on_mismatch = one_of("on_mismatch", value, "error", "restart")
-        if isinstance(self.reader, StreamReader):
-            self.reader.tolerant = value == "restart"
+        self.source.on_mismatch = one_of("on_mismatch", value, "error", "restart")
 
     @property
     def trust_stream_state(self) -> bool:
-        return isinstance(self.reader, StreamReader) and self.reader.trust_state
+        return isinstance(self.source, StreamSource) and self.source.stateful
 
     @trust_stream_state.setter
     def trust_stream_state(self, value: bool) -> None:
-        if flag("trust_stream_state", value) and isinstance(self.reader, StreamReader):
-            self.reader.trust_state = True
-
-    rank = property(lambda self: self.reader.rank)
-    world_size = property(lambda self: self.reader.world_size)
-    epoch = property(lambda self: self.reader.sampler.epoch)
-    replay_rng = property(lambda self: self.reader.replay_rng)
+        trusted = flag("trust_stream_state", value)
+        if isinstance(self.source, StreamSource):
+            self.source.trust_state(trusted)
 
     def __getattr__(self, name: str) -> Any:
         if name in FETCH_OPTIONS:
-            return self.reader.options[name]
+            return self.source.options[name]
         if not name.startswith("_") and hasattr(original := vars(self).get("adopted_from"), name):
             return getattr(original, name)  # what a subclass of DataLoader added
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FETCH_OPTIONS:
-            self.reader.stop_workers()
-            self.reader.options = {**self.reader.options, name: value}
+            self.source.close()
+            self.source.options = {**self.source.options, name: value}
         else:
             super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        if not self.reader.sampler.managed:
-            self._take_place()
-            if isinstance(self.reader, IndexedReader) and self.reader.looks_changed():
-                self.reader.refresh()
-        if (length := self.reader.length()) is None:
+        if not self.source.position.is_lent:
+            self.source.take_place(self.trainer_place)
+            self._notice_changes()
+        if (length := self.source.length()) is None:
             raise TypeError("This loader has no length, because its stream has none.")
         return length
 
+    def _notice_changes(self) -> None:
+        if isinstance(self.source, IndexedSource) and self.source.looks_changed():
+            self.source.refresh()
+
     def __del__(self) -> None:
         # Left to the cycle collector, workers lose their queues first and take five seconds each to stop.
-        if "reader" in vars(self):
-            self.reader.stop_workers()
+        if "source" in vars(self):
+            self.source.close()
 
     def __bool__(self) -> bool:
         return True
@@ -225,105 +195,108 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch. While a Trainer uses the loader, anybody else gets a look that moves nothing."""
-        reader = self.reader
-        if reader.sampler.managed:
-            yield from reader.glance()
+        source, position = self.source, self.source.position
+        if position.is_lent:
+            yield from source.look()
             return
-        self._begin_epoch()
-        epoch, seed = self.epoch, own_seed(self.step_seeds, self.rank)
-        sampler, replay_rng = reader.sampler, reader.replay_rng
-        if self._read_in == epoch and sampler.cursor and reader.batches_done() == reader.length():
-            warnings.warn(
-                f"This loop gets no batch: the last one took all of epoch {epoch} but stopped short of its end. "
-                "Call loader.set_epoch(epoch) before each loop.",
-                stacklevel=2,
-            )
-        self._read_in = epoch
-        with side_by_side.being_read(reader, self.generator):
-            for batch in reader.read():
-                if replay_rng:
-                    seed_step(derive_key(seed, epoch, sampler.cursor))
-                yield batch
-        if self.epoch == epoch:
-            reader.finish_epoch()
-            if replay_rng:
-                seed_step(derive_key(seed, epoch, "end"))
+        together = self._open()
+        epoch, seed = position.epoch, seeds.of_rank(self._step_seeds, self.rank)
+        batches = group.while_all_have(source.read()) if together and source.ends_with_shortest else source.read()
+        self._loops += 1
+        try:
+            with side_by_side.BeingRead(source):
+                for batch in batches:
+                    self._last_batch = epoch, position.cursor
+                    if source.replay_rng:
+                        seeds.seed_globals(derive_key(seed, epoch, source.items_done()))
+                    yield batch
+        finally:
+            self._loops -= 1
+        if position.epoch == epoch:
+            source.finish_epoch()
+            if source.replay_rng:
+                seeds.seed_globals(derive_key(seed, epoch, "end"))
 
-    def _begin_epoch(self) -> None:
-        reader = self.reader
-        self._take_place()
-        side_by_side.catch_up(reader)
-        reader.refresh()
-        together = reader.world_size == ranks.process_count() > 1
+    def _was_left_at_its_end(self) -> bool:
+        source = self.source
+        unmoved = self._last_batch == (source.position.epoch, source.position.cursor)
+        return unmoved and source.batches_done() == source.length()
+
+    def _finish_left_epoch(self) -> None:
+        """Until something else is asked of it, its state stays that of the last batch."""
+        if self._was_left_at_its_end():
+            self.source.finish_epoch()
+
+    def _open(self) -> bool:
+        """Returns whether all processes read this loader together."""
+        source = self.source
+        source.take_place(self.trainer_place)
+        self._finish_left_epoch()
+        side_by_side.catch_up(source)
+        source.refresh()
+        together = seeds.are_the_whole_group(source.world_size)
+        is_seeded = source.per_rank or source.sampler is None or source.sampler.seed_is_explicit
         if together and not self._seeds_agreed:
-            seeds, steps = zip(*ranks.gather((reader.sampler.seed, own_seed(self.step_seeds, self.rank))), strict=True)
-            self.step_seeds, self._seeds_agreed = distinct_seeds(list(steps)), True
-            if not reader.per_rank:
-                reader.sampler.suggest_seed(seeds[0])
-        elif 1 < reader.world_size < ranks.process_count() and not (reader.per_rank or reader.sampler.seed_is_explicit):
+            self._step_seeds, self._seeds_agreed = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank)), True
+            if not source.per_rank:
+                source.suggest_seed(seeds.of_first_rank(source.seed))
+        elif 1 < source.world_size < group.process_count() and not is_seeded:
             raise ValueError(
-                f"seed is None, but world_size={reader.world_size} covers only some of the {ranks.process_count()} "
+                f"seed is None, but world_size={source.world_size} covers only some of the {group.process_count()} "
                 "processes, so they cannot agree on one. Pass a seed."
             )
-        if self._is_new and not reader.sampler.cursor:
-            side_by_side.set_apart(reader, self.generator)
+        if self._is_new and not source.position.cursor:
+            side_by_side.set_apart(source)
         self._is_new = False
-        if together and isinstance(reader, IndexedReader) and not reader.per_rank:
-            reader.require_agreement("the loader")
-        reader.begin_epoch(together)
+        source.open("the loader", together)
+        return together
 
     def set_epoch(self, epoch: int) -> None:
-        self.reader.set_epoch(epoch)
+        if not self.source.position.is_lent:
+            self._finish_left_epoch()
+            self.source.set_epoch(whole_number("epoch", epoch))
 
     def skip(self, n: int) -> None:
         """Step over the next `n` batches of this epoch. They are not read, unless they are a stream's."""
-        self.reader.refresh()
-        repeated = min(whole_number("n", n), self.already_skipped)
-        n, length, self.already_skipped = n - repeated, self.reader.length(), self.already_skipped - repeated
-        if length is not None and n > (left := length - self.reader.batches_done() - self.skipping):
+        source, position = self.source, self.source.position
+        if not self._loops:
+            self._finish_left_epoch()
+        source.refresh()
+        repeated = min(whole_number("n", n), source.repeated_skips)
+        n, length, source.repeated_skips = n - repeated, source.length(), source.repeated_skips - repeated
+        if length is not None and n > (left := length - source.batches_done() - position.changes.skip):
             raise ValueError(f"n is {n}, but this epoch has {left} batches left. Skip the others in the next epoch.")
-        if self.reader.sampler.managed:
-            self.skipping += n
+        if position.is_lent:
+            position.queue(skip=position.changes.skip + n)
         else:
-            self.reader.skip(n)
-            self._read_in = None
+            source.skip(n)
 
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         """This rank's samples in any batch, past or to come. Raises `ValueError` where they cannot be computed."""
-        if not isinstance(self.reader, IndexedReader):
+        if not isinstance(self.source, IndexedSource):
             raise ValueError("A stream has no indices.")
-        if self.reader.looks_changed():
-            self.reader.refresh()
-        return self.reader.indices_at(whole_number("epoch", epoch), whole_number("batch", batch))
+        self._notice_changes()
+        return self.source.indices_at(whole_number("epoch", epoch), whole_number("batch", batch))
 
     # Saving
 
     def state_dict(self) -> State:
-        return loader_state.describe(self.reader, self.step_seeds, self.skipping)
+        return self.source.state(self._step_seeds)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`. If it does not fit, `on_mismatch` decides."""
-        self._take_place()
-        self.load(state, "The loader")
-        self._is_new = not (self.epoch or self.reader.sampler.cursor)
-        self._read_in = None
+        position = self.source.position
+        self.source.take_place(self.trainer_place)
+        self.source.load(state, "The loader")
+        self._step_seeds, self._last_batch = list(state["step_seeds"]), None
+        self._is_new = not (position.epoch or position.cursor)
 
-    def load(self, state: Mapping[str, Any], name: str, reloaded: bool = False) -> bool:
-        """Whether `state` fitted. With `reloaded`, the loader was built anew on purpose, and anything goes."""
-        loader_state.check_intact(state)
-        fitted = True
-        try:
-            if reloaded:
-                self.reader.take_over(state)
-            else:
-                loader_state.restore(self.reader, state)
-        except StateMismatchError as error:
-            if self.on_mismatch != "restart":
-                raise StateMismatchError(f"{name} cannot continue. {error}") from None
-            self.reader.restart(state)
-            fitted = False
-            warnings.warn(f"{name} begins a fresh pass. {str(error).rsplit('. ', 1)[0]}.", stacklevel=3)
-        if self.seed is None:
-            self.reader.fetch_seed = state["fetch_seed"]
-        self.step_seeds, self.skipping = list(state["step_seeds"]), state["skipping"] if fitted else 0
-        return fitted
+
+def _asked_place(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    if rank is None and world_size is None:
+        return None
+    world_size = group.process_count() if world_size is None else whole_number("world_size", world_size, low=1)
+    if rank is None and world_size not in (1, group.process_count()):
+        raise ValueError(f"world_size is {world_size}, but rank is None. Pass the rank too.")
+    rank = (group.process_rank() if world_size > 1 else 0) if rank is None else rank
+    return whole_number("rank", rank, high=world_size - 1), world_size

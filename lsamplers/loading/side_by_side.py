@@ -1,44 +1,47 @@
-"""Loaders that a plain loop zips. Under a Trainer, the mixin gives each its own seed and ends their epochs."""
+"""Loaders that a plain loop zips. Under a Trainer, the run gives each its own seed and ends their epochs.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Nothing but the process connects two such loaders, so the loops that are running are listed here.
+"""
 
-from lsamplers.loading.indexed import IndexedReader
-from lsamplers.loading.reader import Reader
-from lsamplers.permutation import derive_key
-from lsamplers.samplers.basic import SequentialSampler
+from typing import ClassVar
 
-_being_read: list[tuple[Reader, object]] = []
-
-
-@contextmanager
-def being_read(reader: Reader, generator: object) -> Iterator[None]:
-    _being_read.append((reader, generator))
-    try:
-        yield
-    finally:
-        _being_read.remove((reader, generator))
+from lsamplers.core.permutation import derive_key
+from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.source import Source
+from lsamplers.samplers.families.basic import SequentialSampler
 
 
-def _one_batch_into(epoch: int, reader: Reader) -> list[tuple[Reader, object]]:
-    return [
-        (other, generator)
-        for other, generator in _being_read
-        if other is not reader and (other.sampler.epoch, other.rank, other.batches_done()) == (epoch, reader.rank, 1)
-    ]
+class BeingRead:
+    """Lists a source for as long as a loop is in it."""
+
+    sources: ClassVar[list[Source]] = []
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self.sources.append(self._source)
+
+    def __exit__(self, *_: object) -> None:
+        self.sources.remove(self._source)  # by the class, because this may run after the module is gone
 
 
-def catch_up(reader: Reader) -> None:
-    """zip() stops when its first loader ends, so the others have not yet run off the end of their epochs."""
-    if _one_batch_into(reader.sampler.epoch + 1, reader) and reader.batches_done() == reader.length():
-        reader.finish_epoch()
+def _one_batch_into(epoch: int, source: Source) -> list[Source]:
+    others = (other for other in BeingRead.sources if other is not source and other.rank == source.rank)
+    return [other for other in others if (other.position.epoch, other.batches_done()) == (epoch, 1)]
 
 
-def set_apart(reader: Reader, generator: object) -> None:
+def catch_up(source: Source) -> None:
+    """zip() stops when its first loader ends, so the others of a state saved on the last batch never see their end."""
+    if _one_batch_into(source.position.epoch + 1, source) and source.batches_done() == source.length():
+        source.finish_epoch()
+
+
+def set_apart(source: Source) -> None:
     """Loaders that took one seed from one generator would pair the same samples in every epoch. For a first loop."""
-    sampler = reader.sampler
-    if sampler.seed_is_explicit or isinstance(sampler, SequentialSampler) or not isinstance(reader, IndexedReader):
+    sampler = source.sampler if isinstance(source, IndexedSource) else None
+    if sampler is None or sampler.seed_is_explicit or isinstance(sampler, SequentialSampler):
         return
-    taken = {other.sampler.seed for other, its in _one_batch_into(sampler.epoch, reader) if its is generator}
+    taken = {other.seed for other in _one_batch_into(sampler.epoch, source) if other.generator is source.generator}
     while sampler.seed in taken:
-        sampler.suggest_seed(derive_key(sampler.seed, "beside"))
+        source.suggest_seed(derive_key(sampler.seed, "beside"))

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from lsamplers.permutation import derive_key
-from lsamplers.seeding import seed_host
-from lsamplers.stored import digest, pack, unpack
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.seeds import seed_accelerator, seed_host
+from lsamplers.core.stored import digest, pack, unpack
 
 
 class Opening(NamedTuple):
@@ -89,7 +89,9 @@ class StreamServer(Dataset[Reply]):
 
     def _seed(self, number: int) -> None:
         if self.replay_rng:
-            seed_host(*(derive_key(seed, number) for seed in self._seeds))
+            keys = [derive_key(seed, number) for seed in self._seeds]
+            seed_host(*keys)
+            seed_accelerator(keys[0])
 
 
 def begin_pass_from(dataset: Any, state: Any) -> None:

@@ -1,19 +1,19 @@
-"""Reading an IterableDataset."""
+"""Reading an IterableDataset, where an epoch is one pass and the workers collate."""
 
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 from tqdm.auto import tqdm
 
-from lsamplers import ranks
-from lsamplers.errors import MAX_SIZE, StateMismatchError, whole_number
-from lsamplers.loading.reader import Reader
+from lsamplers.core.errors import RESTART, StateMismatchError, length_of
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.stored import State, pack, saves_itself
+from lsamplers.loading.source import Source
 from lsamplers.loading.stream_worker import (
     Opening,
     Reply,
@@ -24,16 +24,12 @@ from lsamplers.loading.stream_worker import (
     start_stream_worker,
 )
 from lsamplers.loading.workers import Workers
-from lsamplers.permutation import derive_key
-from lsamplers.samplers.state import RESTART
-from lsamplers.samplers.stream import StreamSampler
-from lsamplers.samplers.wrapped import length_of
-from lsamplers.seeding import seed_fetch
-from lsamplers.stored import State, pack, saves_itself
+from lsamplers.samplers.base import ResumableSampler
 
+S = TypeVar("S", bound="StreamSource")
 _STATE_EVERY = 16  # chunks of one worker
 _REPLAYED_AT_ONCE = 64
-_END = object()
+END = object()
 
 
 @dataclass(frozen=True)
@@ -56,120 +52,102 @@ def _only(convert: Any, items: list[Any]) -> Any:
     return convert(items[0])
 
 
-class StreamReader(Reader):
-    """Without a `StreamSampler` an epoch is one pass, and workers collate. With one, passes run on and are cut here."""
+class StreamSource(Source):
+    kind = "stream"
+    resumes = "by replay"
+    ends_with_shortest = True
+    collates_in_workers = True
 
     def __init__(
         self,
         dataset: Any,
         options: dict[str, Any],
-        replay_rng: bool,
-        sampler: StreamSampler | None,
         batch_size: int | None,
         drop_last: bool,
+        sampler: ResumableSampler | None = None,
     ) -> None:
-        super().__init__(dataset, options, replay_rng)
-        self.cut_by_item = sampler is not None
-        self.sampler = StreamSampler(MAX_SIZE) if sampler is None else sampler
-        self.batch_size, self.drop_last = batch_size, drop_last
-        self.per_rank = True
-        self.trust_state = self.tolerant = self._ends_together = False
+        super().__init__(dataset, options, sampler)
+        self.batch_size, self.drop_last, self._chunk = batch_size, drop_last, batch_size or 1
+        self.stateful = False  # its own state is trusted
         self._place = Place()
         self._final_states: tuple[int, tuple[tuple[int, Any], ...]] = (-1, ())  # of the workers, after that pass
         self._open: tuple[Place, Generator[tuple[Place, Any], None, None]] | None = None
 
-    @property
-    def _chunk(self) -> int:
-        return self.batch_size or 1
+    def trust_state(self, trusted: bool) -> None:
+        self.stateful = trusted and saves_itself(self.dataset)
+        self.resumes = "from its own state" if self.stateful else "by replay"
+
+    def take_place(self, in_trainer: tuple[int, int] | None) -> None:
+        super().take_place(in_trainer)
+        self.per_rank = True
+
+    def length(self) -> int | None:
+        items = length_of(self.dataset if self.sampler is None else self.sampler)
+        return None if items is None else items // self._chunk if self.drop_last else -(-items // self._chunk)
+
+    def items_done(self) -> int:
+        return self.position.cursor * (self._chunk if self.collates_in_workers else 1)
+
+    def read(self) -> Iterator[Any]:
+        position, epoch = self.position, self.position.epoch
+        while position.epoch == epoch:
+            self._place = self._started()
+            if (batch := self._advance()) is END:
+                return
+            position.move_to(epoch, position.cursor + 1)
+            yield batch
+
+    def finish_epoch(self) -> None:
+        # A dataset may count the pass as it ends, which it has not seen if we stopped at its length or resumed there.
+        unfinished = self._open is None or self.length() is not None
+        if self.stateful and self.collates_in_workers and self.position.cursor and unfinished:
+            self._advance()
+        super().finish_epoch()
+
+    def rewind(self, epoch: int = 0) -> None:
+        super().rewind(epoch)
+        self._place = Place()
+
+    def close(self) -> None:
+        self._end_reading()
+        super().close()
+
+    # A pass
 
     @property
     def _worker_count(self) -> int:
         return int(self.options["num_workers"]) or 1
 
-    @property
-    def _stateful(self) -> bool:
-        return self.trust_state and saves_itself(self.dataset)
-
-    def place(self, rank: int, world_size: int, per_rank: bool) -> None:
-        super().place(rank, world_size, True)
-
-    def length(self) -> int | None:
-        items = len(self.sampler) if self.cut_by_item else length_of(self.dataset)
-        return None if items is None else items // self._chunk if self.drop_last else -(-items // self._chunk)
-
-    def batches_done(self) -> int:
-        return -(-self.sampler.cursor // self._chunk)
-
-    def begin_epoch(self, on_all_ranks: bool) -> None:
-        self._ends_together = on_all_ranks and not self.cut_by_item
-
-    def skip(self, batches: int) -> None:
-        for _ in zip(range(batches), self.read(), strict=False):
-            pass
-
-    def finish_epoch(self) -> None:
-        # A dataset may count the pass as it ends, which it has not seen if we stopped at its length or resumed there.
-        unfinished = self._open is None or self.length() is not None
-        if self._stateful and not self.cut_by_item and self.sampler.cursor and unfinished:
-            self._advance()
-        super().finish_epoch()
-
-    def set_epoch(self, epoch: int) -> None:
-        if self.cut_by_item and not self.sampler.managed:  # such an epoch is wherever the ones before it end
-            if whole_number("epoch", epoch) < self.sampler.epoch:
-                self.rewind()
-            while self.sampler.epoch < epoch:
-                self.skip(self.length() or 0)
-                self.finish_epoch()
-        super().set_epoch(epoch)
-
-    def read(self) -> Iterator[Any]:
-        sampler, epoch = self.sampler, self.sampler.epoch
-        while sampler.epoch == epoch and not (self.cut_by_item and self.batches_done() >= (self.length() or 0)):
-            items = min(self._chunk, len(sampler) - sampler.cursor)
-            batch = self._cut_batch(items) if self.cut_by_item else self._whole_batch()
-            if batch is _END:
-                return
-            sampler.move_to(epoch, sampler.cursor + items)
-            yield batch
-
-    def _whole_batch(self) -> Any:
-        self._place = self._started()
-        batch = self._advance()
-        ended = batch is _END
-        return _END if (ranks.largest(ended) if self._ends_together else ended) else batch
-
-    def _cut_batch(self, size: int) -> Any:
-        items: list[Any] = []
-        while len(items) < size:
-            if (item := self._advance()) is not _END:
-                items.append(item)
-            elif self._place.slot:
-                self._place = self._start_of(self._place.passes + 1)
-            else:
-                raise ValueError(f"dataset is empty: the stream gave no item on rank {self.rank}. Give each rank some.")
-        if self.replay_rng:
-            seed_fetch(derive_key(self._seed(), "collate", self.sampler.epoch, self.sampler.cursor))
-        batch = self._finish()(items)
-        return pin_memory(batch) if self.options["pin_memory"] and torch.cuda.is_available() else batch
-
-    def _finish(self) -> Any:
+    def _collate(self) -> Callable[[list[Any]], Any]:
         collate = self.options["collate_fn"]
         return partial(_only, collate) if self.batch_size is None else collate
 
-    def _seed(self) -> int:
-        return self.sampler.seed if self.fetch_seed is None else self.fetch_seed
+    def _started(self) -> Place:
+        place, epoch = self._place, self.position.epoch
+        return place if self.position.cursor or (place.passes, place.slot) == (epoch, 0) else self._start_of(epoch)
+
+    def _start_of(self, passes: int) -> Place:
+        """A dataset that outlives a pass, in this process or a persistent worker, may have counted it."""
+        if self.stateful and not self.options["num_workers"]:
+            return Place(passes, states=((0, pack(self.dataset.state_dict())),))
+        lasts = self.stateful and self.options["persistent_workers"] and self._final_states[0] == passes - 1
+        return Place(passes, states=self._final_states[1] if lasts else ())
 
     def _advance(self) -> Any:
         if self._open is None or self._open[0] is not self._place:
-            self._close()
-            source = self._from(self._place)
+            self._end_reading()
+            rest = self._from(self._place)
         else:
-            source = self._open[1]
+            rest = self._open[1]
         self._open = None  # so that an error starts a new replay
-        place, content = next(source, (self._place, _END))
-        self._place, self._open = place, (place, source)
+        place, content = next(rest, (self._place, END))
+        self._place, self._open = place, (place, rest)
         return content
+
+    def _end_reading(self) -> None:
+        if self._open is not None:
+            self._open[1].close()
+            self._open = None
 
     def _from(self, place: Place) -> Generator[tuple[Place, Any], None, None]:
         """The rest of a pass: each batch or item, and the place after it."""
@@ -177,7 +155,7 @@ class StreamReader(Reader):
         place = replace(place, states=place.states or ((0, None),) * workers)
         replay = self._replay_requests(place)
         # As under DataLoader, workers get a new seed with every pass unless they persist.
-        seed = derive_key(self._seed(), "workers", -1 if persistent else place.passes)
+        seed = derive_key(self.seed_for_fetches(), "workers", -1 if persistent else place.passes)
         replies = self._started_workers().fetch(self._requests(place, replay), seed)
         try:
             place = self._fast_forward(place, replay, replies)
@@ -203,10 +181,10 @@ class StreamReader(Reader):
                 worker = slot % workers
                 states = (*states[:worker], (slot // workers + 1, reply.state), *states[worker + 1 :])
             place = Place(place.passes, slot + 1, 0, place.first_digest, states)
-            if self.cut_by_item:
+            if not self.collates_in_workers:
                 for used in range(before.offset + 1, len(reply.content)):
                     yield Place(before.passes, slot, used, before.first_digest, before.states), reply.content[used - 1]
-            yield place, reply.content[-1] if self.cut_by_item else reply.content
+            yield place, reply.content if self.collates_in_workers else reply.content[-1]
 
     def _replay_requests(self, place: Place) -> list[Request]:
         """Whole rounds that bring every worker to its place, then part of one so that the right worker is next."""
@@ -214,7 +192,7 @@ class StreamReader(Reader):
         done = [chunks for chunks, _ in place.states]
         goal = [(place.slot - worker + workers - 1) // workers for worker in range(workers)]
         requests = [
-            Request(0, 0, opening=Opening(place.passes, self._seed(), state, not chunks))
+            Request(0, 0, opening=Opening(place.passes, self.seed_for_fetches(), state, not chunks))
             for chunks, state in place.states
         ]
         while done != goal:
@@ -251,7 +229,7 @@ class StreamReader(Reader):
     def _report(self, place: Place, problem: str) -> None:
         if place.inherited:
             raise _AnotherStream
-        if not self.tolerant:
+        if self.on_mismatch != "restart":
             raise StateMismatchError(
                 f"The stream now {problem}. Restore its data and let it draw only from the global generators or a "
                 'fixed seed, or pass on_mismatch="restart" to go on from the same count regardless.'
@@ -260,107 +238,65 @@ class StreamReader(Reader):
 
     def _started_workers(self) -> Workers:
         if self._workers is None:
-            whole = not self.cut_by_item
+            whole = self.collates_in_workers
             server = StreamServer(
-                self.dataset, self._chunk, self._finish() if whole else None, self.drop_last and whole
+                self.dataset, self._chunk, self._collate() if whole else None, self.drop_last and whole
             )
             server.replay_rng, server.start_worker = self.replay_rng, self.options["worker_init_fn"]
-            server.stateful = self._stateful
-            ours = {
-                "collate_fn": as_is,
-                "worker_init_fn": start_stream_worker,
-                "pin_memory": self.options["pin_memory"] and whole,
-            }
-            self._workers = Workers(server, False, self.options | ours, self.shielded)
+            server.stateful = self.stateful
+            pins = self.options["pin_memory"] and whole
+            ours = {"collate_fn": as_is, "worker_init_fn": start_stream_worker, "pin_memory": pins}
+            self._workers = Workers(server, False, self.options | ours, self.position.is_lent)
         return self._workers
-
-    def _close(self) -> None:
-        if self._open is not None:
-            self._open[1].close()
-            self._open = None
-
-    def stop_workers(self) -> None:
-        self._close()
-        super().stop_workers()
 
     # Saving
 
-    def _started(self) -> Place:
-        place, epoch = self._place, self.sampler.epoch
-        untouched = not self.cut_by_item and not self.sampler.cursor
-        return self._start_of(epoch) if untouched and (place.passes, place.slot) != (epoch, 0) else place
+    def mark(self: S) -> S:
+        twin = super().mark()
+        twin._place, twin._open = self._started(), None
+        return twin
 
-    def _start_of(self, passes: int) -> Place:
-        """A dataset that outlives a pass, in this process or a persistent worker, may have counted it."""
-        if self._stateful and not self.options["num_workers"]:
-            return Place(passes, states=((0, pack(self.dataset.state_dict())),))
-        lasts = self._stateful and self.options["persistent_workers"] and self._final_states[0] == passes - 1
-        return Place(passes, states=self._final_states[1] if lasts else ())
-
-    def describe(self) -> State:
+    def _describe(self) -> State:
         place = self._started()
         return {
-            "sampler": self.sampler.state_dict(),
             "batches": self.length(),
-            "batch_size": self.batch_size,
-            "stream": {
-                "workers": self.options["num_workers"],
-                "cut_by_item": self.cut_by_item,
-                "states": place.states,
-                "inherited": place.inherited,
-            },
+            "stream": {"workers": self.options["num_workers"], "states": place.states, "inherited": place.inherited},
+            "place": [place.passes, place.slot, place.offset, place.first_digest],
         }
 
-    def progress(self) -> State:
-        place = self._started()
-        return {**super().progress(), "place": [place.passes, place.slot, place.offset, place.first_digest]}
-
-    def revision(self) -> tuple[Any, ...]:
-        place = self._started()
-        return *super().revision(), place.passes, place.states, self._place.inherited
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        if "stream" not in state:
-            raise StateMismatchError(f"The dataset had indices, but is now a stream. Restore it, {RESTART}")
+    def _load(self, state: Mapping[str, Any]) -> None:
         saved, (passes, slot, offset, first_digest) = state["stream"], state["place"]
-        compared: list[tuple[str, object, object]] = [("a StreamSampler", saved["cut_by_item"], self.cut_by_item)]
-        compared += [("workers", saved["workers"], self.options["num_workers"])]
+        compared: list[tuple[str, object, object]] = [("workers", saved["workers"], self.options["num_workers"])]
         if slot or offset:
             compared += [("batch_size", state["batch_size"], self.batch_size)]
-            compared += [] if self.cut_by_item else [("a length in batches", state["batches"], self.length())]
+            compared += [("a length in batches", state["batches"], self.length())] if self.sampler is None else []
         for name, then, now in compared:
             if then != now:
                 raise StateMismatchError(
                     f"The stream was read with {name}: {then}, but now: {now}. Change it back, {RESTART}"
                 )
-        self.sampler.load_state_dict(state["sampler"])
-        states = tuple(map(tuple, saved["states"])) if self._stateful else ()
+        if self.sampler is None:
+            self.position.move_to(state["epoch"], state["batch"])
+        else:
+            self.sampler.load_state_dict(state["sampler"])
+        states = tuple(map(tuple, saved["states"])) if self.stateful else ()
         if states and not (slot or offset or self.options["num_workers"]):
             begin_pass_from(self.dataset, states[0][1])  # now, so that a set_epoch before the pass still counts
             states = ()
         self._place = Place(passes, slot, offset, first_digest, states, saved["inherited"])
 
-    def restart(self, state: Mapping[str, Any]) -> None:
-        self.sampler.restart_from(state["sampler"])
+    def _restart(self, state: Mapping[str, Any]) -> None:
+        super()._restart(state)
+        self.suggest_seed(state["seed"])
         self._place = Place(state["place"][0] + 1 if "place" in state else 0)
 
-    def take_over(self, state: Mapping[str, Any]) -> None:
-        try:
+    def _take_over(self, state: Mapping[str, Any]) -> None:
+        if state["kind"] == self.kind:
             # The new dataset is the user's to position, unless a pass is under way.
-            under_way = any(state.get("place", [0, 0, 0])[1:3])
-            changes = {"inherited": True} if under_way else {"states": ()}
-            self.load({**state, "stream": {**state["stream"], **changes}} if "stream" in state else state)
-        except StateMismatchError:
-            self.restart(state)
-
-    def rewind(self) -> None:
-        super().rewind()
-        self._place = Place()
-
-    def detached(self) -> "StreamReader":
-        twin = super().detached()
-        twin._place, twin._open, twin._ends_together = self._started(), None, False
-        return twin
+            changes = {"inherited": True} if any(state["place"][1:3]) else {"states": ()}
+            with suppress(StateMismatchError):
+                return self._load({**state, "stream": {**state["stream"], **changes}})
+        return self._restart(state)
 
     def __getstate__(self) -> State:
         return {**super().__getstate__(), "_open": None}

@@ -9,11 +9,11 @@ import torch
 from torch.utils import data
 
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.samplers.basic import RandomSampler, SequentialSampler
 from lsamplers.samplers.columns import Array, as_array
-from lsamplers.samplers.subset import SubsetSampler
-from lsamplers.samplers.weighted import WeightedSampler
-from lsamplers.samplers.wrapped import WrappedSampler
+from lsamplers.samplers.families.basic import RandomSampler, SequentialSampler
+from lsamplers.samplers.families.subset import SubsetSampler
+from lsamplers.samplers.families.weighted import WeightedSampler
+from lsamplers.samplers.families.wrapped import WrappedSampler
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from lsamplers.seeding import seed_fetch
+from lsamplers.core.seeds import seed_globals
 
 _GRACE_SECONDS = 120
 # Arguments of DataLoader that say how to fetch, and not what.
@@ -41,8 +42,12 @@ class Seeded:
 
 
 def seed_for(indices: Any, key: int) -> Any:
-    seed_fetch(key)
+    seed_globals(key)
     return indices
+
+
+def pinned(batch: Any) -> Any:
+    return pin_memory(batch) if torch.cuda.is_available() else batch
 
 
 class _Requests:
@@ -83,17 +88,17 @@ class Workers:
 
 
 def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
-    """A terminal or a scheduler signals every process of a job, but workers must last until the next safe point."""
     # Handlers, because a mask or SIG_IGN would pass to any program that the dataset starts.
-    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: None)
-    signal.signal(signal.SIGTERM, _exit_after_grace)
+            signal.signal(getattr(signal, name), outlast_signal)
     if start is not None:
         start(worker)
 
 
-def _exit_after_grace(*_: object) -> None:
-    timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
-    timer.daemon = True
-    timer.start()
+def outlast_signal(number: int, _: object) -> None:
+    """A terminal or a scheduler signals every process of a job, but workers must last until the next safe point."""
+    if number == signal.SIGTERM:
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
+        timer.daemon = True
+        timer.start()

@@ -1,24 +1,23 @@
 """Batches of any sampler, and this rank's share of them."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import numpy as np
-import torch
 
-from lsamplers import ranks
-from lsamplers.errors import flag, optional_count, whole_number
-from lsamplers.samplers.base import BLOCK, Items, ResumableSampler
+from lsamplers.core import seeds
+from lsamplers.core.errors import flag, optional_count, whole_number
+from lsamplers.core.stored import State
+from lsamplers.samplers import moves
+from lsamplers.samplers.base import ResumableSampler
+from lsamplers.samplers.order import BLOCK, Items
 from lsamplers.samplers.sharding import Sharding, Tail
-from lsamplers.stored import State
 
 
 def agree_without_group(sampler: ResumableSampler, world_size: int) -> None:
-    """Ranks that nobody has seeded, and that cannot ask each other, take seed 0 as torch's DistributedSampler does."""
-    # An unseeded process starts from 64 random bits, and seed_everything takes at most 32.
-    unseeded = sampler.seed == torch.initial_seed() >= 2**32
-    if unseeded and world_size > ranks.process_count() and not (sampler.epoch or sampler.cursor):
-        sampler.suggest_seed(0)
+    if seeds.lack_a_group(world_size) and not (sampler.epoch or sampler.cursor):
+        moves.suggest_seed(sampler, seeds.without_group())
 
 
 class BatchSampler(ResumableSampler):
@@ -45,7 +44,7 @@ class BatchSampler(ResumableSampler):
                 f"sampler must be an lsamplers sampler other than BatchSampler, but is a {type(sampler).__name__}. "
                 "Put a foreign one into a WrappedSampler."
             )
-        self.sampler = sampler
+        self.sampler, self._position = sampler, sampler._position
         self.drop_last = flag("drop_last", drop_last)
         self.pad = flag("pad", pad)
         self.tail: Tail | None = None  # overrides those two
@@ -62,8 +61,6 @@ class BatchSampler(ResumableSampler):
 
     size = property(lambda self: self.sampler.size)
     seed = property(lambda self: self.sampler.seed)
-    epoch = property(lambda self: self.sampler.epoch)
-    cursor = property(lambda self: self.sampler.cursor)
 
     @property
     def batch_size(self) -> int | None:
@@ -72,11 +69,11 @@ class BatchSampler(ResumableSampler):
 
     @batch_size.setter
     def batch_size(self, batch_size: int | None) -> None:
-        if self.sampler.held:
-            trial = self.detached()
-            trial.sampler.move_to(0, 0)
+        if self._position.is_open:
+            trial = copy(self)
+            trial._position.move_to(0, 0)
             trial.use_batch_size(batch_size)  # refuses a bad value now, where it is set
-            self.next_batch_size = optional_count("batch_size", batch_size)
+            self._position.queue(batch_size=optional_count("batch_size", batch_size))
         else:
             self.use_batch_size(batch_size)
 
@@ -85,8 +82,13 @@ class BatchSampler(ResumableSampler):
         self._unit = self.sampler.positions_per_batch(batch_size)
         if batch_size is None and self._unit is None:
             raise ValueError(f"batch_size is None, but {type(self.sampler).__name__} needs one.")
-        self._batch_size = self.next_batch_size = batch_size or getattr(self.sampler, "batch_size", None)
-        self.sampler.move_to(self.epoch, self.cursor)
+        self._batch_size = batch_size or getattr(self.sampler, "batch_size", None)
+        self._position.move_to(self.epoch, self.cursor)
+        self._position.queue(batch_size=None)
+
+    @property
+    def next_batch_size(self) -> int | None:
+        return self._position.changes.batch_size or self._batch_size
 
     def place(self, rank: int, world_size: int) -> None:
         world_size = whole_number("world_size", world_size, low=1)
@@ -111,11 +113,12 @@ class BatchSampler(ResumableSampler):
         total, done = self._in_units(cursor)
         return bool((self.sharding().cut(total, done, 1)[0] >= total).all())
 
-    def block(self, cursor: int, indices: int, epoch: int | None = None) -> tuple[Items, int]:
+    def _block(self, cursor: int, indices: int, epoch: int | None = None) -> tuple[Items, int]:
         sampler, unit = self.sampler, self._unit or 1
-        total, done = self._in_units(cursor)
+        per_position = sampler.indices_per_position()
         # Thousands of lists alive at once would keep the garbage collector busy.
-        most = max(1, min(2048, indices // (self._batch_size or sampler.indices_per_position())))
+        most = max(1, min(2048, indices // (self._batch_size or per_position)))
+        total, done = self._in_units(cursor)
         positions, stride = self.sharding().cut(total, done, most)
         if not positions.size:
             return [], 0
@@ -126,25 +129,37 @@ class BatchSampler(ResumableSampler):
         items = sampler.order(sampler.epoch if epoch is None else epoch, positions.ravel())
         return items if sampler.yields_batches else np.asarray(items).reshape(positions.shape), stride * unit
 
-    def blocks_from(self, cursor: int) -> Iterator[tuple[Items, int, int]]:
+    def blocks_from(
+        self, cursor: int, epoch: int | None = None, indices: int = BLOCK
+    ) -> Iterator[tuple[Items, int, int]]:
         """(batches, the cursor before them, the stride) to the epoch's end. Moves nothing."""
-        while len((found := self.block(cursor, BLOCK))[0]):
+        while len((found := self._block(cursor, indices, epoch))[0]):
             yield found[0], cursor, found[1]
             cursor += len(found[0]) * found[1]
 
-    def detached(self) -> "BatchSampler":
+    def batch_at(self, epoch: int, cursor: int) -> list[int]:
+        return self._block(cursor, 1, epoch)[0][0].tolist()  # type: ignore[no-any-return]
+
+    def around(self, sampler: ResumableSampler) -> "BatchSampler":
+        """The same cut of a copy of its sampler."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), sampler=self.sampler.detached())
+        vars(twin).update(vars(self), sampler=sampler, _position=sampler._position)
         return twin
 
+    def __copy__(self) -> "BatchSampler":
+        return self.around(moves.trial_copy(self.sampler))
+
     def __getstate__(self) -> State:
-        return vars(self)
+        return {**vars(self), "_position": None}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state, _position=state["sampler"]._position)
 
     def _current_block(self) -> Iterator[Any] | None:
-        if self.world_size > 1 and self.world_size == ranks.process_count() and not self.sampler.managed:
-            if not self._seed_agreed and not self.sampler.seed_is_explicit:
-                self.sampler.suggest_seed(ranks.from_first(self.seed))
+        if not (self._seed_agreed or self._position.is_lent) and seeds.are_the_whole_group(self.world_size):
             self._seed_agreed = True
+            if not self.sampler.seed_is_explicit:
+                moves.suggest_seed(self.sampler, seeds.of_first_rank(self.seed))
         return super()._current_block()
 
     def _in_units(self, cursor: int) -> tuple[int, int]:

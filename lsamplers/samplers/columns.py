@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lsamplers.permutation import Indices
+from lsamplers.core.permutation import Indices
 
 Array = NDArray[Any]
 PARTS = "<sizes of the parts>"
 
 
-class Source(Protocol):
+class DatasetView(Protocol):
     """What a loader tells a sampler about its dataset."""
 
     def __len__(self) -> int: ...

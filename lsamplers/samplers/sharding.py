@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lsamplers.permutation import Indices
+from lsamplers.core.permutation import Indices
 
 
 class Tail(Enum):

@@ -1,28 +1,24 @@
-"""A sampler's state: writing it, and deciding whether it fits. The base class's other half."""
-
-from __future__ import annotations
+"""A sampler's state: writing it, and deciding whether it fits."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lsamplers.errors import StateMismatchError, whole_number
-from lsamplers.samplers.inputs import Change
-from lsamplers.stored import State, check_format, check_seal, digest, seal
+from lsamplers.core.errors import RESTART, StateMismatchError, whole_number
+from lsamplers.core.stored import State, check_format, check_seal, digest, seal
+from lsamplers.samplers import moves
+from lsamplers.samplers.inputs import Reset
+from lsamplers.samplers.order import Order
 
-if TYPE_CHECKING:
-    from lsamplers.samplers.base import ResumableSampler
-
-RESTART = 'or pass on_mismatch="restart" to begin a fresh pass over the new data.'
 _KEYS = ("sampler", "rng", "permutation", "cursor", "epoch", "size")
 # Any position within the epoch is a valid one, and tools may set it.
 _POSITION = ("cursor", "epoch")
 
 
-def describe(sampler: ResumableSampler) -> State:
+def describe(sampler: Order) -> State:
     known = sampler.size is not None
     data, check = _digests(sampler) if known else (None, None)
-    inputs, pending = sampler._inputs, sampler._pending
+    inputs, pending = sampler._inputs, sampler._position.changes.reset
     permutation = {"algorithm": sampler.algorithm, "settings": sampler.settings(), "data": data, "check": check}
     state = {
         "sampler": type(sampler).__name__,
@@ -31,7 +27,7 @@ def describe(sampler: ResumableSampler) -> State:
         "cursor": sampler.cursor,
         "epoch": sampler.epoch,
         "size": sampler.size,
-        "length": len(sampler) if sampler.cursor or sampler.held else None,
+        "length": len(sampler) if sampler._position.has_begun else None,
         "dataset_size": _dataset_size(sampler),
         "reset": inputs.given.state(),
         "next_reset": None if pending is None else pending.state(),
@@ -52,7 +48,7 @@ def check_intact(state: Any) -> None:
         _check_cursor(state["cursor"], state["length"])
 
 
-def restored(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSampler:
+def restored(sampler: Order, state: Mapping[str, Any]) -> Order:
     """A copy of `sampler` that stands where `state` does."""
     check_intact(state)
     saved, cursor = state["permutation"], state["cursor"]
@@ -65,8 +61,9 @@ def restored(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSa
         _require_same("seed", state["rng"]["seed"], sampler.seed)
 
     twin = _with_saved_inputs(sampler, state)
-    twin._seed, twin._epoch, twin._cursor = state["rng"]["seed"], state["epoch"], cursor
-    twin._pending = state["next_reset"] and Change.from_state(state["next_reset"])
+    twin._seed = state["rng"]["seed"]
+    twin._position.move_to(state["epoch"], cursor)
+    twin._position.queue(reset=state["next_reset"] and Reset.from_state(state["next_reset"]))
     twin.ordered_since = state["ordered_since"]
     if twin.size == state["size"] and _dataset_fits(sampler, state):
         twin.load_extra_state(saved)
@@ -80,7 +77,7 @@ def restored(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSa
     elif cursor in (0, state["length"]):
         twin.ordered_since = twin.epoch + (cursor > 0)
         twin.carry_on(saved)
-        twin._cursor = len(twin) if cursor else 0
+        twin._position.move_to(twin.epoch, len(twin) if cursor else 0)
     else:
         raise StateMismatchError(
             f"The state was saved at position {cursor:,} in an epoch over {state['size']:,} samples, but the dataset "
@@ -89,14 +86,19 @@ def restored(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSa
     return twin
 
 
-def restarted(sampler: ResumableSampler, state: Mapping[str, Any], keep_reset: bool) -> ResumableSampler:
-    """A copy of `sampler` at the start of the state's epoch, with whatever of the state still applies."""
+def restart(sampler: Order, state: Mapping[str, Any], keep_reset: bool = False) -> None:
+    """Begin the epoch of a state that does not fit afresh, on the present data."""
+    moves.become(sampler, _restarted(sampler, state, keep_reset), restarted=True)
+
+
+def _restarted(sampler: Order, state: Mapping[str, Any], keep_reset: bool) -> Order:
     check_intact(state)
-    twin, saved = sampler._trial(), state["permutation"]
-    twin._epoch, twin._cursor, twin._pending = state["epoch"], 0, None
+    twin, saved = moves.trial_copy(sampler), state["permutation"]
+    twin._position.move_to(state["epoch"], 0)
+    twin._position.queue(reset=None)
     twin.ordered_since = twin.epoch
-    twin.suggest_seed(state["rng"]["seed"])
-    given = Change.from_state(state["reset"])
+    moves.suggest_seed(twin, state["rng"]["seed"])
+    given = Reset.from_state(state["reset"])
     same_kind = state["sampler"] == type(sampler).__name__
     if keep_reset and given and same_kind and not twin._inputs.given and _dataset_size(twin) == state["dataset_size"]:
         twin._use(twin._inputs.changed(given))
@@ -110,21 +112,21 @@ def restarted(sampler: ResumableSampler, state: Mapping[str, Any], keep_reset: b
     return twin
 
 
-def _dataset_size(sampler: ResumableSampler) -> int | None:
+def _dataset_size(sampler: Order) -> int | None:
     """The size before any reset."""
     return sampler._built_size if sampler._inputs.dataset_size is None else sampler._inputs.dataset_size
 
 
-def _dataset_fits(sampler: ResumableSampler, state: Mapping[str, Any]) -> bool:
+def _dataset_fits(sampler: Order, state: Mapping[str, Any]) -> bool:
     return _dataset_size(sampler) in (None, state["dataset_size"], state["size"])
 
 
-def _with_saved_inputs(sampler: ResumableSampler, state: Mapping[str, Any]) -> ResumableSampler:
-    inputs, given = sampler._inputs, Change.from_state(state["reset"])
-    twin = sampler._trial()
+def _with_saved_inputs(sampler: Order, state: Mapping[str, Any]) -> Order:
+    inputs, given = sampler._inputs, Reset.from_state(state["reset"])
+    twin = moves.trial_copy(sampler)
     if not _dataset_fits(sampler, state):
         # The dataset has another size, which ends what reset() said about its samples.
-        given = Change(None, {slot: array for slot, array in given.columns.items() if not inputs.per_sample(slot)})
+        given = Reset(None, {slot: array for slot, array in given.columns.items() if not inputs.per_sample(slot)})
         inputs = inputs if inputs.dataset_size is None else replace(inputs, size=None)
     elif state["size"] is not None:
         if not sampler.column_kinds and _dataset_size(sampler) in (None, state["size"]):
@@ -139,15 +141,15 @@ def _with_saved_inputs(sampler: ResumableSampler, state: Mapping[str, Any]) -> R
     return twin
 
 
-def _digests(sampler: ResumableSampler) -> tuple[str, str]:
+def _digests(sampler: Order) -> tuple[str, str]:
     """Of the columns and of the order. Kept, because they can cost as much as an epoch's set-up."""
-    key = hash((sampler.seed, *sampler.settings().values()))
+    key = repr((sampler.seed, sampler.settings()))
     if key not in sampler._digests:
         sampler._digests = {key: (digest(sampler.columns), digest([sampler.size, sampler.order_check()]))}
     return sampler._digests[key]
 
 
-def _check_order(twin: ResumableSampler, state: Mapping[str, Any]) -> None:
+def _check_order(twin: Order, state: Mapping[str, Any]) -> None:
     saved = state["permutation"]
     data, check = _digests(twin)
     if data != saved["data"]:
@@ -174,5 +176,5 @@ def _check_cursor(cursor: int, length: int) -> None:
 def _require_same(name: str, saved: object, present: object) -> None:
     if saved != present:
         raise StateMismatchError(
-            f"The state was saved with {name} {saved!r}, but it is now {present!r}. Change it back, {RESTART}"
+            f"The state was saved with {name} {saved!r}, but it is now {present!r}. Reset it back, {RESTART}"
         )

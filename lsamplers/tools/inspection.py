@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from lsamplers.loading import loader_state
-from lsamplers.stored import State
-from lsamplers.trainer import hparams
-from lsamplers.trainer.tracker import KEY, check_intact
+from lsamplers.core.stored import State
+from lsamplers.loading import state as loader_state
+from lsamplers.trainer import checkpoint, hparams
 
 
 def inspect_checkpoint(path: Path) -> State:
@@ -19,39 +18,35 @@ def inspect_checkpoint(path: Path) -> State:
     hparams.allow_config_classes()
     try:
         # Mapped, so that the weights stay on disk.
-        checkpoint: Any = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        loaded: Any = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise ValueError(f"{path} holds objects that only running its code would load, so it was not opened.") from None
     except (RuntimeError, OSError, EOFError):
         raise ValueError(f"{path} is cut off, or is not a torch checkpoint.") from None
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+    if not isinstance(loaded, dict) or (saved := checkpoint.read(loaded)) is None:
         raise ValueError(f"{path} has no lsamplers state: it was written without ResumableMixin, or with weights only.")
-    saved = checkpoint[KEY]
-    check_intact(saved)
     return {
-        "format": saved["version"],
-        "epoch": saved["point"]["epoch"],
-        "batch": saved["point"]["batch"],
-        "global_step": saved["point"]["global_step"],
-        "exact": saved["inexact"] is None,
-        "inexact_because": saved["inexact"],
-        "loaders": {name: _describe(state) for name, state in saved["loaders"].items()},
+        "format": checkpoint.format_of(loaded),
+        "epoch": saved.point.epoch,
+        "batch": saved.point.batch,
+        "global_step": saved.point.global_step,
+        "exact": saved.inexact is None,
+        "inexact_because": saved.inexact,
+        "loaders": {name: _describe(loader_state.read(state)) for name, state in saved.loaders.items()},
     }
 
 
 def _describe(state: State) -> State:
-    loader_state.check_intact(state)
     sampler, batch, batches = state["sampler"], state["batch"], state["batches"]
-    uncut_stream = "stream" in state and not state["stream"]["cut_by_item"]
-    length = None if uncut_stream else sampler["length"]
+    length = sampler and sampler["length"]
     return {
-        "sampler": "stream" if uncut_stream else sampler["sampler"],
-        "seed": sampler["rng"]["seed"],
-        "epoch": sampler["epoch"],
-        "position": sampler["cursor"],
+        "sampler": state["kind"] if sampler is None else sampler["sampler"],
+        "seed": state["seed"],
+        "epoch": state["epoch"],
+        "position": batch * (state["batch_size"] or 1) if sampler is None else sampler["cursor"],
         "length": length,
         "share_done": sampler["cursor"] / length if length else batch / batches if batches else None if batch else 0.0,
-        "size": None if "stream" in state else sampler["size"],
+        "size": sampler["size"] if state["kind"] == "indexed" else None,
         "world_size": state["world_size"],
         "batch_size": state["batch_size"],
         "per_rank": state["rank"] is not None,

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from lsamplers.config import build_from_config
-from lsamplers.errors import whole_number
-from lsamplers.permutation import Indices
+from lsamplers.config.building import build_from_config
+from lsamplers.core.errors import whole_number
+from lsamplers.core.permutation import Indices
 from lsamplers.samplers.batch import BatchSampler
 from lsamplers.samplers.columns import PARTS, Array, read_amounts, read_labels
-from lsamplers.samplers.mixture import MixtureSampler
-from lsamplers.samplers.stream import StreamSampler
+from lsamplers.samplers.families.mixture import MixtureSampler
+from lsamplers.samplers.families.stream import StreamSampler
 from lsamplers.trainer.datamodule import ResumableDataModule
 
 _MOST_INDICES = 20_000_000

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from lsamplers.core.stored import digest
 from lsamplers.loading.loader import ResumableLoader
-from lsamplers.stored import digest
-from lsamplers.trainer import internals
-from lsamplers.trainer.safe_point import Owed
-from lsamplers.trainer.structure import map_loaders
+from lsamplers.loading.structure import map_loaders
+from lsamplers.trainer.adapter import counters
+from lsamplers.trainer.checkpoint import Owed
 
 _CAUSES = {
     "position": "the DataModule lacks ResumableMixin, or a callback steers the loop from state that it does not save",
@@ -92,7 +92,7 @@ def _opened(value: Any, depth: int = 8) -> Any:
 
 
 def observe(trainer: Any, kind: str, **seen: Any) -> Event:
-    point = internals.current_point(trainer, Owed.NEXT_BATCH)
+    point = counters.current_point(trainer, Owed.NEXT_BATCH)
     rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
     epoch, batch = (None, None) if kind == "the end" else (point.epoch, point.batch - 1)
     tensors = trainer.lightning_module.state_dict()
@@ -116,9 +116,9 @@ class Recording:
             if (
                 isinstance(loader, ResumableLoader)
                 and loader.batch_sampler is not None
-                and loader.reader.batches_done()
+                and loader.source.batches_done()
             ):
-                samples[name] = loader.indices_at(loader.epoch, loader.reader.batches_done() - 1)
+                samples[name] = loader.indices_at(loader.epoch, loader.source.batches_done() - 1)
 
         map_loaders(look, trainer.train_dataloader, "train")
         self._seen = {"samples": samples, "contents": digest(_opened(batch))}

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lsamplers.config import Source, build_from_config
-from lsamplers.errors import flag, optional_count
+from lsamplers.config.building import ConfigSource, build_from_config
+from lsamplers.core.errors import flag, optional_count
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
@@ -67,7 +67,7 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
     @classmethod
     def from_config(
         cls,
-        source: Source,
+        source: ConfigSource,
         *,
         train: Any,
         val: Any = None,
@@ -92,7 +92,10 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
             self.sampler,
             drop_last=self.drop_last,
             seed=self.seed,
+            pad=self.pad,
+            replay_rng=self.replay_rng,
             on_mismatch=self.on_mismatch,
+            trust_stream_state=self.trust_stream_state,
             **self.loader_options,
         )
 

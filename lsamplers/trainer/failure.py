@@ -1,41 +1,44 @@
 """Saving after an exception: not too early, and not waiting for ranks that will never come."""
 
 import logging
-from datetime import timedelta
 from typing import Any
 
-from lsamplers import ranks
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import Trainer, shards_parameters
+from lsamplers.trainer.adapter.patches import Patches
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
-_PATIENCE = timedelta(seconds=5)
+TOO_EARLY = "no training had begun in this process, so it would replace real progress with none"
 
 
-def _skip_saving(path: Any, *_: Any, **__: Any) -> None:
-    log.warning(f"Not writing {path}: fit failed before training began, so it would replace real progress with none.")
+def close_after_teardown(trainer: Trainer, patches: Patches) -> None:
+    """After an exception no hook follows the `on_exception` hooks, which may save."""
+    teardown = names.teardown(trainer)
+
+    def closing() -> None:
+        with patches:
+            teardown()
+
+    patches.replace(*names.teardown.place(trainer), closing)
 
 
-def _skip_barrier(*_: Any, **__: Any) -> None:
-    pass
+def forbid_saving(trainer: Trainer, patches: Patches, reason: str) -> None:
+    def skip(filepath: Any, *_: Any, **__: Any) -> None:
+        log.warning(f"Not writing {filepath}: {reason}.")
+
+    patches.replace(trainer, "save_checkpoint", skip)
+    _leave_out_collectives(trainer, patches)
 
 
-def _own_decision(decision: bool, *_: Any, **__: Any) -> bool:
-    return decision
+def go_on_alone(trainer: Trainer, patches: Patches) -> None:
+    if shards_parameters(trainer):
+        forbid_saving(trainer, patches, "a sharded model is saved by all ranks together, and the others did not come")
+    else:
+        _leave_out_collectives(trainer, patches)
 
 
-def forbid_saving(trainer: Any) -> None:
-    trainer.save_checkpoint = _skip_saving
-
-
-def save_alone_if_need_be(trainer: Any) -> None:
-    if not ranks.all_arrive(_PATIENCE):
-        trainer.strategy.barrier, trainer.strategy.reduce_boolean_decision = _skip_barrier, _own_decision
-
-
-def undo(trainer: Any) -> None:
-    for attributes in (vars(trainer), vars(trainer.strategy)):
-        for name in [
-            name
-            for name, value in attributes.items()
-            if any(value is ours for ours in (_skip_saving, _skip_barrier, _own_decision))
-        ]:
-            del attributes[name]
+def _leave_out_collectives(trainer: Trainer, patches: Patches) -> None:
+    """Those that Lightning's callbacks use around a save."""
+    patches.replace(trainer.strategy, "barrier", lambda *_, **__: None)
+    for name in ("reduce_boolean_decision", "broadcast"):
+        patches.replace(trainer.strategy, name, lambda own, *_, **__: own)

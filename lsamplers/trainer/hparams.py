@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from omegaconf import Container, DictConfig, ListConfig, base, nodes
 
+from lsamplers.core.stored import State
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.samplers.base import ResumableSampler
-from lsamplers.stored import State
 
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 

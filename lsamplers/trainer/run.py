@@ -1,385 +1,341 @@
-"""One DataModule under one Trainer: what happens at each place in Lightning's loops, in the order it gets there."""
+"""One fit: what happens at each place in Lightning's loops, in the order it gets there."""
 
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import PurePath
 from typing import Any
 
-from lsamplers import ranks
-from lsamplers.errors import StateMismatchError
-from lsamplers.loading.loader import STATE_FOLLOWS
-from lsamplers.permutation import derive_key
-from lsamplers.stored import State
-from lsamplers.trainer import building, callbacks, failure, internals, skipping
-from lsamplers.trainer.feeds import Feeds
-from lsamplers.trainer.module_hook import ModuleHook
+from lightning.pytorch import Callback
+
+from lsamplers.core import group
+from lsamplers.core.stored import State
+from lsamplers.trainer import checkpoint, failure
+from lsamplers.trainer.adapter import combined, counters, names
+from lsamplers.trainer.adapter.module_hook import ModuleHook
+from lsamplers.trainer.adapter.package import Trainer, is_ours, saves_on_exception
+from lsamplers.trainer.adapter.patches import Patches
+from lsamplers.trainer.checkpoint import Owed, RunState
+from lsamplers.trainer.data import skipping
+from lsamplers.trainer.data.run_data import RunData
+from lsamplers.trainer.options import Controls
+from lsamplers.trainer.parts.averages import Averages
+from lsamplers.trainer.parts.base import Work
+from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.parts.sums import Sums
+from lsamplers.trainer.phases import OVER, Phase, Phases
+from lsamplers.trainer.reading import Reading
 from lsamplers.trainer.resuming import Resume
-from lsamplers.trainer.safe_point import Owed
+from lsamplers.trainer.saving import Saving
 from lsamplers.trainer.second_fit import EndedFit, optimization_setup
-from lsamplers.trainer.seeds import Seeds
 from lsamplers.trainer.signals import Signals
-from lsamplers.trainer.tracker import KEY, Tracker, check_intact
+from lsamplers.trainer.tracker import Tracker
 from lsamplers.trainer.validating import Validations
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
+_STEP = Work(Phase.STEPPING)
 
 
 class Run:
-    # From the start of training:
-    tracker: Tracker
-    validations: Validations
+    tracker: Tracker  # from the start of training
 
-    def __init__(self, datamodule: Any, trainer: Any) -> None:
-        self.datamodule, self.trainer = datamodule, trainer
-        self.feeds = Feeds(datamodule)
-        self.module_hook = ModuleHook(trainer)
-        self.signals = Signals(trainer)
-        self._seeds = Seeds()
+    def __init__(
+        self,
+        trainer: Trainer,
+        controls: list[Controls],
+        patches: Patches,
+        earlier: "Run | None",
+        last_callback: Callable[["Run"], Callback],
+    ) -> None:
+        self.trainer, self._patches, self._last_callback = trainer, patches, last_callback
+        self.phases, self.signals = Phases(), Signals(trainer)
+        self.data = RunData(trainer, controls, self.phases, self.signals.heartbeat)
+        self.feeds, self.saving = self.data.feeds, Saving(self.data.feeds)
+        self.module_hook = ModuleHook(trainer, patches)
+        self.validations = Validations(trainer, self.phases, self.signals, self.data.seed)
+        self._reading: Reading | None = None
         self._resume: Resume | None = None
-        self._ended: EndedFit | None = None
+        self._ended: EndedFit | None = None  # this fit's end, or until it trains that of the one before
         self._optimization_setup = ""
-        self._training = self._started = self._failed = self._stale_loaders = False
-        self._owed = Owed.NEXT_BATCH  # by the step before a resume
-        self._resumed_at_epoch_end = False
+        patches.replace(self, "is_attached", True)
+        if earlier is not None and earlier.trainer is trainer and earlier.data.owner is self.data.owner:
+            self._continue(earlier)
 
-    @classmethod
-    def for_fit(cls, datamodule: Any, trainer: Any) -> "Run":
-        run = internals.fit_run(trainer)
-        if run is None or run.datamodule is not datamodule:
-            run = vars(trainer)[internals.RUN_ATTRIBUTE] = cls(datamodule, trainer)
-        run._started = run._failed = False
-        return run
+    is_attached = False
+    """Whether its fit is running."""
 
-    def is_watching(self) -> bool:
-        return callbacks.is_watched(self.trainer)
-
+    @property
     def is_training(self) -> bool:
-        return self._training and self.is_watching()
+        return self.feeds.are_lent and self.phases.now is not Phase.TRIAL
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a pickled Trainer or DataModule leaves the run behind
 
     # Before training
 
-    def prepare_fit(self) -> None:
-        if not internals.feeds_from(self.trainer, self.datamodule):
-            del vars(self.trainer)[internals.RUN_ATTRIBUTE]  # this fit has other data, without the mixin
-            return
-        saved = None
-        if self._ended is not None and self._ended.can_be_continued():
-            saved = (found := self._saved()) and self._ended.continued(found)
-            self._ended.undo_partial_epoch_end()
-        self._resume = None if saved is None else Resume(self.trainer, saved, from_file=False)
-        self._seeds = Seeds(saved)
+    def _continue(self, earlier: "Run") -> None:
+        ended = earlier._ended
+        if ended is not None and ended.can_be_continued() and (saved := earlier._state()) is not None:
+            self._ended, saved = ended, saved if earlier.validations.tracker is None else ended.continued(saved)
+            self._begin_resuming(Resume(self.trainer, saved, from_file=False))
+
+    def _begin_resuming(self, resume: Resume) -> None:
+        self.phases.enter(Phase.RESUMING)
+        self._resume = resume
+        self.data.resume_from(resume.saved)
 
     def optimizers_built(self) -> None:
         self._optimization_setup = optimization_setup(self.trainer)
 
-    def receive_checkpoint(self, checkpoint: State) -> None:
-        if PurePath(str(self.trainer.ckpt_path)).name.startswith((".lr_find_", ".scale_batch_size_")):
-            if self._resume is not None and self._resume.from_file and not self._started:
-                raise RuntimeError(
-                    "A LearningRateFinder or BatchSizeFinder ran while resuming, which makes Lightning drop the "
-                    "checkpoint's optimizer and progress. Leave that callback out when passing ckpt_path."
-                )
-            return
-        saved = checkpoint.get(KEY)
-        if KEY in checkpoint:
-            check_intact(saved)
-        self._resume, self._seeds = Resume(self.trainer, saved, from_file=True), Seeds(saved)
-        self._stale_loaders = internals.loader_epochs(self.trainer)[0] is not None
+    def checkpoint_read(self) -> None:
+        if self.phases.now is not Phase.TRIAL and (loaded := names.loaded_checkpoint(self.trainer)):
+            self._reading = Reading(self.trainer, loaded)
+
+    def receive_checkpoint(self, loaded: State) -> None:
+        if self._reading is not None:
+            self._begin_resuming(Resume(self.trainer, checkpoint.read(loaded), True, self._reading.as_read))
+
+    def checkpoint_restored(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading is not None and reading.progress_was_changed():  # the user's hooks outrank our safe point
+            self._begin_resuming(Resume(self.trainer, None, from_file=True))
+
+    @contextmanager
+    def undoing_trial(self) -> Iterator[None]:
+        if self._reading is not None:
+            raise RuntimeError(
+                "A LearningRateFinder or BatchSizeFinder ran while resuming, which makes Lightning drop the "
+                "checkpoint's optimizer and progress. Leave that callback out when passing ckpt_path."
+            )
+        with self.phases.trial():
+            yield
 
     def loader_epoch(self) -> int:
         """The epoch that train_dataloader() sees: on resume, the one it saw when it was last called."""
         resume = self._resume
-        return resume.loader_epoch() if resume is not None and resume.counters_set else int(self.trainer.current_epoch)
+        return resume.loader_epoch() if resume and self.validations.tracker else self.trainer.current_epoch
 
     def build_loaders(self, build: Callable[[], Any]) -> Any:
-        trainer, feeds, resuming = self.trainer, self.feeds, self._resume is not None
-        if trainer.world_size != ranks.process_count():
-            raise RuntimeError(
-                f"{type(trainer.strategy).__name__} does not use torch.distributed, which lsamplers needs."
-            )
-        run_seeds = self._seeds.for_data()
-        # Loaders that replace others between epochs take over their seeds and resets.
-        old = feeds.describe(feeds.marks(), {}) if self._training and not resuming else self.datamodule._unused_state()
-        if trainer.current_epoch:
-            self.seed("reload")
-        around, token = internals.surroundings(trainer), STATE_FOLLOWS.set(resuming)
-        try:
-            returned, mode = internals.split_combined(build())
-            structure, loaders = building.adopt_all(self.datamodule, returned, around)
-        finally:
-            STATE_FOLLOWS.reset(token)
-        follow = not trainer.reload_dataloaders_every_n_epochs
-        structure = feeds.replace(structure, loaders, mode or "max_size_cycle", self, follow)
-        for loader in loaders.values():
-            loader.place_under_trainer(around.rank, around.world_size)
-            loader.reader.rewind()
-            loader.reader.sampler.move_to(trainer.current_epoch, 0)
-        building.seed_loaders(loaders, run_seeds)
-        if old is not None and not resuming:
-            feeds.load(old, reloaded=True)
-            if not self._training:  # those were built outside a Trainer, and their seeds mean nothing
-                building.seed_loaders(loaders, run_seeds)
-        if self._training:
-            for feed in feeds:
-                feed.manage()
-        return internals.combine_feeds(trainer, structure, feeds.mode, feeds.marks, first=resuming or not self._started)
-
-    def evaluation_seed(self) -> int:
-        return derive_key(self._seeds.for_data()[0], "evaluation")
-
-    def follow_dataset(self) -> None:
-        """Between epochs, ask for the loaders again if their dataset was replaced by one of another length."""
-        between_epochs = not any(feed.loader.reader.sampler.held for feed in self.feeds)
-        if between_epochs and self.feeds.attributes.dataset_was_resized():
-            internals.build_training_loaders(self.trainer, anew=True)
+        return self.data.build(build, resuming=self._resume is not None)
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        trainer = self.trainer
+        if self.feeds.are_lent or not any(map(is_ours, trainer.callbacks)):  # the Tuner puts the callbacks away
+            with self.phases.trial():
+                yield
+            return
+        with Patches() as patches:
+            try:
+                self._begin_training(patches)
+                yield
+                self.signals.uninstall()
+            except BaseException:
+                with suppress(Exception):  # a broken device or rank must not hide the error that is on its way
+                    self._end_training(Phase.FAILED)
+                raise
+            self._end_training(Phase.ENDED)
+
+    def _begin_training(self, patches: Patches) -> None:
         trainer, resume = self.trainer, self._resume
         if resume is not None and not resume.from_file and self._ended is not None:
             self._ended.carry_optimization(self._optimization_setup)
-        self.tracker, self.signals, self._ended = Tracker(trainer, self.feeds), Signals(trainer), None
-        self.validations = Validations(self)
+        self.tracker = self.validations.tracker = Tracker(trainer, self.phases, self.feeds)
         self.signals.install()
-        anew = False
+        for part in self.tracker.parts:
+            part.attach(patches)
         if resume is not None:
             resume.restore_trainer(self.tracker)
-            anew = self._stale_loaders or internals.loader_epochs(trainer)[0] != resume.loader_epoch()
-        self._seeds.settle_steps(only_if_saved=True)
-        internals.build_training_loaders(trainer, anew)
-        internals.forget_restart(trainer)
-        for feed in self.feeds:
-            feed.manage()
-        self._training = self._started = True
-        trainer.callbacks.append(callbacks.make(callbacks.Last, trainer))
-        try:
-            if resume is None:
-                self.tracker.set(Owed.EPOCH_START, None)
-            else:
-                resume.restore_validation()
-                self._preview(resume)
-            yield
-            self.signals.uninstall()
-            self.tracker.finish()
-        finally:
-            self._training = self._stale_loaders = False
-            self.tracker.freeze_volatile()
-            self.module_hook.put_back()
-            trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, callbacks.Last)]
-            for feed in self.feeds:
-                feed.release()
-            self._ended = EndedFit(trainer, self.tracker, self._optimization_setup)
+            if combined.loader_epochs(trainer)[0] != resume.loader_epoch():
+                combined.drop_training_loaders(trainer)
+        trainer.fit_loop.setup_data()
+        counters.forget_restart(trainer)
+        self.feeds.lend()
+        patches.callback(self.feeds.give_back)
+        trainer.callbacks.append(last := self._last_callback(self))
+        patches.callback(
+            lambda: setattr(trainer, "callbacks", [each for each in trainer.callbacks if each is not last])
+        )
+        if resume is None:
+            self.tracker.reach(Owed.EPOCH_START, None)
+        else:
+            resume.restore_validation()
+            if not resume.reloads():
+                self.feeds.preview(lambda: resume.load_feeds(self.feeds, quiet=True))
 
-    def _preview(self, resume: Resume) -> None:
-        """Let early hooks see the saved position. A mismatch counts later: those hooks may still change the data."""
-        if all(feed.loader.on_mismatch == "error" for feed in self.feeds) and not resume.reloads():
-            with suppress(StateMismatchError):
-                resume.load_feeds(self.feeds, quiet=True)
-            for feed in self.feeds:
-                feed.loader.skipping = 0
+    def _end_training(self, phase: Phase) -> None:
+        try:
+            self.tracker.finish(failed=phase is Phase.FAILED)
+        finally:
+            self.phases.enter(phase)
+        self._ended = EndedFit(self.trainer, self.tracker, self._optimization_setup)
+        if phase is Phase.ENDED and self._resume is None and group.process_count() > 1:
+            self.saving.gather_for_good(self.tracker.state())
+            self.trainer.strategy.barrier()  # a process that exits while gloo still holds its tensors aborts
 
     def must_reenter_epoch(self) -> bool:
-        return self._resume is not None and self._resume.must_reenter_epoch()
-
-    def seed(self, *place: int | str) -> None:
-        if self.datamodule.replay_rng and self.feeds.replays_rng():
-            self._seeds.apply(self.trainer.current_epoch, *place)
+        return self.is_training and self._resume is not None and self._resume.must_reenter_epoch()
 
     # An epoch
 
     def before_epoch(self) -> None:
-        self._seeds.settle_steps()
-        self.follow_dataset()
+        self.data.seeds.settle_steps()
+        self.data.follow_dataset()
 
-    def open_epoch(self) -> None:
-        """The on_train_epoch_start hooks come next. Inside a resumed epoch they run again, for what they set."""
+    def before_start_hooks(self) -> None:
+        """Inside a resumed epoch they run again, for what they set."""
         resume = self._resume
-        if resume is None or not resume.point.inside_epoch:
+        reenters = resume is not None and resume.point.inside_epoch
+        if not reenters:
             if resume is not None:
-                self._load(resume)
-            self.datamodule._apply_waiting_resets()
+                resume.load_feeds(self.feeds)
+            self.data.repeat_early_resets()
             self.feeds.refresh(strict=False)
-        internals.update_lengths(self.trainer)
-        self.tracker.buffers.find()
-        if resume is None or not resume.point.inside_epoch:
-            self.tracker.set(Owed.EPOCH_START, self.feeds.marks())
+        combined.update_lengths(self.trainer)
+        if not reenters:
+            self.tracker.reach(Owed.EPOCH_START, self.feeds.marks())
             if resume is not None:
                 resume.announce(self.feeds, 0)
             self._resume = None
-        self.tracker.begin_moving("on_train_epoch_start")
-        if self._resume is not None and self.tracker.snapshot is not None:
-            self.tracker.snapshot.keep_model()
+        self.tracker.begin(Work(Phase.STARTING, ("on_train_epoch_start",), runs_twice=reenters))
         for feed in self.feeds:
             feed.before_start_hooks(0 if resume is None else resume.start_skips(feed.name))
-        self.seed("epoch start")
+        self.data.seed("epoch start")
 
-    def _load(self, resume: Resume) -> bool:
-        asked = [feed.loader.skipping for feed in self.feeds]
-        index_holds = resume.load_feeds(self.feeds)
-        for feed, batches in zip(self.feeds, asked, strict=True):
-            feed.loader.skipping += batches
-        return index_holds
-
-    def start_hooks_ran(self) -> None:
+    def after_start_hooks(self) -> None:
         for feed in self.feeds:
             feed.after_start_hooks()
-        if self._resume is not None and not self.tracker.undo_hooks(self._resume.checkpoint):
-            message = (
-                "on_train_epoch_start ran again and changed parameters, and the model is too large to put them back"
-            )
-            warnings.warn(
-                f"This resume is not exact: {message}. Resume from the end of an epoch if that matters.", stacklevel=2
-            )
-        self.follow_dataset()
+        if self._resume is not None:
+            self._resume.undo_start_hooks(self.tracker)
+        self.data.follow_dataset()
 
     def begin_epoch(self) -> int:
         """The first fetch is next. Returns the number of batches already fetched."""
-        trainer, resume, index_holds = self.trainer, self._resume, True
+        trainer, resume, fetched, owed = self.trainer, self._resume, 0, Owed.NEXT_BATCH
         if resume is None:
             self.feeds.refresh(strict=True)
         else:
             self.feeds.attributes.pass_on_batch_size()
-            index_holds = self._load(resume)
-        for feed in self.feeds:
-            feed.begin_epoch()
-        self.datamodule._apply_waiting_resets()
-        if internals.update_lengths(trainer) and trainer.progress_bar_callback is not None:
+        index_holds = resume is None or resume.load_feeds(self.feeds)
+        self.feeds.open()
+        self.data.repeat_early_resets()
+        if combined.update_lengths(trainer) and trainer.progress_bar_callback is not None:
             trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        fetched, self._owed, self.validations.owed = 0, Owed.NEXT_BATCH, None
         if resume is not None:
             point, self.validations.owed = resume.reenter_epoch(self.feeds, index_holds)
-            fetched, self._owed = point.fetched, point.owed
+            fetched, owed = point.fetched, point.owed
             resume.announce(self.feeds, point.batch)
-        self._resumed_at_epoch_end = internals.epoch_is_complete(trainer)
-        self.tracker.buffers.find()
-        internals.set_fetched(trainer, fetched)
-        self.tracker.set(self._owed, self.feeds.marks())
+        self._first_batch = counters.batches_done(trainer)
+        self.feeds.set_limit(trainer.num_training_batches)
+        names.fetcher(trainer).fetched = fetched
+        self.tracker.reach(owed, self.feeds.marks())
         self._resume = None
         return fetched
 
-    def settle_step(self) -> None:
-        """Do what the step before a checkpoint had left to do."""
-        if self._owed is not Owed.NEXT_BATCH:
-            internals.finish_step(self.trainer)
-        elif self.validations.owed:
-            self.validations.validate()
-        self.validations.owed = None
-
     def before_batch(self) -> bool:
         """Returns whether the epoch has another batch."""
-        self.signals.poll_if_alone()
-        if not self.tracker.moving:
-            self.signals.act()
-        if any(feed.loader.skipping for feed in self.feeds) and not self._skip():
+        self.after_batch()
+        if self.feeds.want_to_skip() and not skipping.carry_out(self.tracker, self.validations):
             return False
-        self.tracker.begin_moving()
+        self.tracker.begin(_STEP)
         return True
 
-    def _skip(self) -> bool:
-        trainer = self.trainer
-        self.tracker.take_changes(for_good=False)
-        marks, ended = skipping.carry_out(trainer, self.feeds)
-        if ended:
-            internals.update_epoch_schedulers(trainer, plateau=False)
-        if not self.tracker.moving:
-            trainer.lightning_module.zero_grad()  # Lightning does so only at the start of an accumulation window
-            if marks is not None:
-                self.tracker.set(Owed.NEXT_BATCH, marks)
-        if ended and trainer.check_val_every_n_epoch is not None and internals.validates_this_epoch(trainer):
-            self.validations.validate()
-        return not ended
+    def after_fetch(self) -> None:
+        self.data.seed("step", counters.batches_done(self.trainer))
 
     def batch_ended(self, arguments: tuple[Any, ...]) -> None:
-        if self._step_is_whole():
-            self.tracker.set(Owed.VALIDATION, internals.fetch_of_last_batch(self.trainer))
-            self.module_hook.is_coming("on_train_batch_end", arguments)
+        if self.tracker.part(Parameters).step_is_whole():
+            self.tracker.reach(Owed.VALIDATION, combined.fetch_of_last_batch(self.trainer))
+            self.module_hook.coming = "on_train_batch_end", arguments
             self.signals.poll()
 
-    def _step_is_whole(self) -> bool:
-        """Whether no gradient is waiting for a later batch, so that none needs saving."""
-        trainer, mark = self.trainer, self.tracker.mark
-        module = trainer.lightning_module
-        if module.automatic_optimization:
-            return not internals.is_accumulating(trainer)
-        stepped = (
-            mark is None or trainer.global_step != mark.point.global_step or self.tracker.buffers.parameters_moved()
-        )
-        return stepped or all(parameter.grad is None for parameter in module.parameters())
-
     def after_batch(self) -> None:
-        if not self.tracker.moving:
-            self.signals.poll_if_alone()
+        if self.phases.now is Phase.SAFE:
             self.signals.act()
 
     def after_step(self) -> None:
-        self.tracker.owe_less(Owed.NEXT_BATCH)
+        self.tracker.now_owes(Owed.NEXT_BATCH)
 
     @contextmanager
     def ending_epoch(self) -> Iterator[None]:
         trainer, tracker = self.trainer, self.tracker
-        if not internals.epoch_is_complete(trainer) and internals.is_stopping(trainer):
+        if not names.epoch_is_complete(trainer)() and counters.is_stopping(trainer):
             tracker.stop()
         else:
-            tracker.begin_moving("on_train_epoch_end")
-            tracker.take_changes(for_good=True)
+            tracker.take_changes()
+            tracker.begin(Work(Phase.ENDING, ("on_train_epoch_end",)))
             for feed in self.feeds:
                 feed.finish_epoch()
-        stand_ins = internals.flush_epoch_sums(trainer)
-        self.seed("epoch end")
         try:
-            yield
+            with tracker.part(Sums).all_logged():
+                self.data.seed("epoch end")
+                yield
         except Exception:
-            if self._resumed_at_epoch_end:
+            if 0 < self._first_batch == counters.batches_done(trainer):
                 log.error(
                     "lsamplers: this run resumed after the epoch's last batch, so on_train_epoch_end follows no "
                     "training_step here. If it reduces a list that the steps fill, let it pass over an empty one."
                 )
             raise
-        internals.drop_metrics(trainer, stand_ins)
 
-    def epoch_hooks_ran(self) -> None:
-        if not self.tracker.stopped:
+    def after_end_hooks(self) -> None:
+        if self.phases.now is Phase.ENDING:
             self.feeds.refresh(strict=False)
-            self.tracker.set(Owed.EPOCH_PLATEAU, None)
+            self.tracker.reach(Owed.EPOCH_PLATEAU, None)
 
     def after_epoch(self) -> None:
-        if not self.tracker.stopped:
-            self.tracker.set(Owed.EPOCH_START, None)
-        self.signals.poll()
-        self.signals.act()
+        if self.phases.now is Phase.BETWEEN:
+            self.tracker.reach(Owed.EPOCH_START, None)
+        self.signals.act_now()
 
     # Saving
 
     def failed(self) -> None:
-        self._failed = True
-        if not self._started:
-            failure.forbid_saving(self.trainer)
+        self.phases.enter(Phase.FAILED)
+        if self.validations.tracker is None:
+            failure.forbid_saving(self.trainer, self._patches, failure.TOO_EARLY)
             return
-        self.validations.failed()
-        if not self.signals.raised:
-            failure.save_alone_if_need_be(self.trainer)
+        self.tracker.part(Averages).undo_stock_swap()
+        if saves_on_exception(self.trainer) and not self._others_failed_too():
+            failure.go_on_alone(self.trainer, self._patches)
 
-    def before_saving(self) -> None:
+    def _others_failed_too(self) -> bool:
+        if group.process_count() == 1 or (self.signals.raised and self.is_attached):
+            return True
+        return self.saving.meet_after_failure(self._own_state())
+
+    def dump_checkpoint(self, dump: Callable[[], State]) -> State:
         # After an exception the other ranks are elsewhere, and a hook that logs might wait for them.
-        if not self._failed or ranks.process_count() == 1:
-            self.module_hook.run_early(lightning_will_call=not self._failed)
+        if self.phases.now is not Phase.FAILED or group.process_count() == 1:
+            self.module_hook.run_early(lightning_will_call=self.phases.now not in OVER)
+        dumped = dump()
+        if "lr_schedulers" in dumped:  # and not only the weights
+            if self._reading is not None:
+                dumped.update(names.loaded_checkpoint(self.trainer))  # the optimizer and counters are not restored yet
+            else:
+                self._write(dumped)
+        return dumped
 
-    def write_checkpoint(self, checkpoint: State) -> None:
-        loading = internals.checkpoint_being_loaded(self.trainer)
-        if loading and self.trainer.state.fn == "fit" and not self._started:
-            checkpoint.update(loading)  # the optimizer and the counters are not restored yet
-        elif (saved := self._saved()) is not None:
-            checkpoint[KEY] = saved
-            if self._started and self.tracker.snapshot is not None and self.tracker.is_untouched():
-                self.tracker.snapshot.write_into(checkpoint)
+    def save_after_fit(self, dumped: State) -> None:
+        self.module_hook.follow("on_save_checkpoint", lambda: self._write(dumped))
 
-    def _saved(self) -> State | None:
+    def _write(self, dumped: State) -> None:
+        if self.phases.now is not Phase.TRIAL and (state := self._state()) is not None:
+            checkpoint.write(dumped, state)
+            if self._resume is None:
+                self.tracker.amend(dumped)
+
+    def _state(self) -> RunState | None:
         if self._resume is not None:
             return self._resume.saved
-        if not (self._started or self._ended) or self.tracker.mark is None:
+        if self.phases.now is Phase.FAILED and self.validations.tracker is not None:
+            self._others_failed_too()
+        return (state := self._own_state()) and self.saving.completed(state)
+
+    def _own_state(self) -> RunState | None:
+        if self._resume is not None or self.validations.tracker is None or self.tracker.point is None:
             return None
-        hook = self.module_hook.owed()
-        problem = f"the LightningModule's {hook} had not run for the last step" if hook else self.validations.problem()
-        return self.tracker.describe(self._seeds.state(), problem)
+        state = self.tracker.state()
+        state.data_seeds, state.step_seeds = self.data.seeds.data, self.data.seeds.steps
+        if hook := self.module_hook.owed():
+            state.inexact = f"the LightningModule's {hook} had not run for the last step"
+        return state

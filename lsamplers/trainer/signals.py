@@ -1,31 +1,34 @@
-"""Holding signals back until a safe point, and acting on them on all ranks together."""
+"""Holding signals back until a checkpoint would be exact, and acting on them on all ranks together."""
 
+import os
 import signal
 import threading
 from typing import Any
 
-from lsamplers import ranks
-from lsamplers.trainer import internals
+from lsamplers.loading.workers import outlast_signal
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import Trainer, lightning_module
+from lsamplers.trainer.heartbeat import FINISHED, Heartbeat
 
-_REQUEUE, _TERMINATE, _INTERRUPT = 1, 2, 3  # the highest wins
+_REQUEUE, _INTERRUPT, _TERMINATE = range(3)  # acted on in this order: SLURM follows its requeue signal with SIGTERM
 
 
 class Signals:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.raised = False  # all ranks are leaving together
         self._handlers: dict[int, tuple[int, Any]] = {}  # by kind: the signal, and the handler that we stand in for
-        self._received: set[int] = set()
-        self._agreed = 0
-        self._interrupted = False
+        self._received, self._agreed, self._handled = [0, 0, 0], [0, 0, 0], [0, 0, 0]
+        self._process = os.getpid()
+        self.heartbeat = Heartbeat(self._received)
 
     def install(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if self._handlers or threading.current_thread() is not threading.main_thread():
             return
-        numbers = {_TERMINATE: signal.SIGTERM, _INTERRUPT: signal.SIGINT}
+        numbers: dict[int, int] = {_TERMINATE: signal.SIGTERM, _INTERRUPT: signal.SIGINT}
         environment = getattr(self.trainer.strategy, "cluster_environment", None)
         requeue = getattr(environment, "requeue_signal", None) or getattr(signal, "SIGUSR1", None)
-        if requeue is not None and internals.is_lightnings_handler(signal.getsignal(requeue)):
+        if requeue is not None and isinstance(signal.getsignal(requeue), names.composed_handlers(self._package())):
             numbers[_REQUEUE] = requeue
         for kind, number in numbers.items():
             if callable(handler := signal.getsignal(number)):
@@ -34,50 +37,75 @@ class Signals:
 
     def uninstall(self) -> None:
         """For a run that ended well. After an exception we go on holding signals, until Lightning has saved."""
-        for number, handler in self._handlers.values():
+        self.act_now()
+        handlers, self._handlers = self._handlers, {}
+        for number, handler in handlers.values():
             signal.signal(number, handler)
-        self._handlers = {}
 
     def _receive(self, number: int, frame: Any) -> None:
-        kind = next(kind for kind, (each, _) in sorted(self._handlers.items()) if each == number)
-        if kind == _INTERRUPT:
-            if self._interrupted:
-                self._handlers[kind][1](number, frame)
-            self._interrupted = True
-        self._received.add(kind)
+        if os.getpid() != self._process:  # a forked worker, of any loader
+            outlast_signal(number, frame)
+            return
+        kind = next((kind for kind, (each, _) in self._handlers.items() if each == number), _TERMINATE)
+        if kind == _INTERRUPT and self._received[kind] > self._handled[kind]:
+            self._handlers[kind][1](number, frame)  # a second Ctrl-C
+        self._received[kind] += 1
 
     def poll(self) -> None:
-        """A collective: find out whether any rank was signalled."""
-        self._agreed = ranks.largest(max(self._received, default=0))
-        if self._agreed == _TERMINATE:
-            internals.set_received_sigterm(self.trainer)
-
-    def poll_if_alone(self) -> None:
-        if self._received and ranks.process_count() == 1:
-            self.poll()
+        """Find out from the last beat whether any rank was signalled."""
+        if self.heartbeat.is_shared or self._received != self._handled:
+            beat = self.heartbeat.read()
+            if not beat.holds_signals:
+                self._agreed = list(beat.signals)
+            if self._agreed[_TERMINATE]:
+                names.received_sigterm.set(self.trainer, True)
 
     def act(self) -> None:
-        kind, self._agreed = self._agreed, 0
-        if not kind:
-            return
-        # SLURM follows its requeue signal with SIGTERM, and a slow step can see both.
-        if kind == _TERMINATE and ranks.largest(_REQUEUE in self._received):
-            self._pass_on(_REQUEUE)
-        self._pass_on(kind)
+        self.poll()
+        if self._agreed != self._handled:
+            for kind in (_REQUEUE, _INTERRUPT, _TERMINATE):
+                # By count, so that a rank whose copy of a signal comes late does not ask for it again.
+                if self._agreed[kind] > self._handled[kind]:
+                    self._pass_on(kind)
+                    self._handled[kind] = self._agreed[kind]
+
+    def act_now(self) -> None:
+        """Wait for the other ranks' latest."""
+        self.heartbeat.send()
+        self.act()
+
+    def tick(self, stage: int = 0, hold: bool = False) -> None:
+        """One turn of a loop whose length may differ by rank. Each stage of it ends with `wait_for_others`."""
+        if self.heartbeat.is_shared:
+            self.act()
+        self.heartbeat.send(hold, stage=stage)
+        if not self.heartbeat.is_shared:
+            self.act()
+
+    def wait_for_others(self, stage: int = FINISHED, hold: bool = False) -> None:
+        """Keep beating until every rank has come to this stage."""
+        while self.heartbeat.is_shared and self.heartbeat.read().stage < stage:
+            self.tick(stage, hold)
 
     def _pass_on(self, kind: int) -> None:
-        self._received.discard(kind)
         number, handler = self._handlers.get(kind, (0, None))
         self.raised = True
         if kind == _TERMINATE:
-            for users in internals.users_handlers(handler):
+            for users in self._users_handlers(handler):
                 users(number, None)
-            raise internals.lightning_module(self.trainer, "utilities.exceptions").SIGTERMException
+            raise self._package().utilities.exceptions.SIGTERMException
         if handler is not None:
             handler(number, None)
         elif kind == _INTERRUPT:
             raise KeyboardInterrupt
-        self.raised = self._interrupted = False
+        self.raised = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_handlers": {}}
+    def _users_handlers(self, handler: Any) -> list[Any]:
+        """Those that Lightning chained behind its own."""
+        package = self._package()
+        chained = getattr(handler, "signal_handlers", [handler])
+        lightnings = names.signal_connector_class(package)
+        return [each for each in chained if callable(each) and not isinstance(getattr(each, "__self__", 0), lightnings)]
+
+    def _package(self) -> Any:
+        return lightning_module(self.trainer)

@@ -1,216 +1,121 @@
-"""The last safe point of a run, and the part of a checkpoint that leads back to it."""
+"""The last safe point of a run, and what leads back to it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
-from lsamplers import ranks
-from lsamplers.stored import State, check_format, check_seal, digest, seal
-from lsamplers.trainer import averaging, internals
-from lsamplers.trainer.buffers import Buffers, Tensors, restore_tensors
-from lsamplers.trainer.early_stopping import EarlyStops
-from lsamplers.trainer.feeds import Feeds, Marks
-from lsamplers.trainer.gradients import PendingGradients
-from lsamplers.trainer.safe_point import Owed, SafePoint
-from lsamplers.trainer.snapshot import Snapshot
-from lsamplers.trainer.switches import Switches
+from lsamplers.core.stored import State
+from lsamplers.trainer.adapter import counters
+from lsamplers.trainer.adapter.package import Trainer
+from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint
+from lsamplers.trainer.data.feeds import Feeds, Marks
+from lsamplers.trainer.parts import PARTS
+from lsamplers.trainer.parts.averages import Averages
+from lsamplers.trainer.parts.base import Part, Work
+from lsamplers.trainer.parts.datamodule_state import DataModuleState
+from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.phases import OVER, Phase, Phases
 
-KEY = "lsamplers"
-_UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
-
-
-def check_intact(saved: Any) -> None:
-    check_format("run", saved, ("point", *_UNSEALED))
-    check_seal("run", saved, *_UNSEALED)
-
-
-def reseal(saved: Mapping[str, Any], **changes: Any) -> State:
-    return seal({key: value for key, value in {**saved, **changes}.items() if key != "seal"}, *_UNSEALED)
-
-
-@dataclass(frozen=True)
-class _Mark:
-    point: SafePoint
-    feeds: Marks | None  # None between epochs, where the loaders themselves stand still
-    gathered: dict[str, Any]
-    sums: dict[str, internals.Sum]
-    sums_by_rank: list[State]
-
-
-class _Final(NamedTuple):
-    """How training left things."""
-
-    rewound: tuple[Tensors, str | None]
-    parameter_versions: int
-    datamodule_digest: str
+P = TypeVar("P", bound=Part)
 
 
 class Tracker:
-    def __init__(self, trainer: Any, feeds: Feeds) -> None:
-        self.trainer, self.feeds = trainer, feeds
-        self.buffers = Buffers(trainer.lightning_module)
-        self.switches = Switches(trainer.lightning_module)
-        self.early_stops = EarlyStops(trainer)
-        self.gradients = PendingGradients(trainer)
-        self.mark: _Mark | None = None
-        self.moving = False  # the model may have changed since the mark, in a way that a resume repeats
-        self.snapshot: Snapshot | None = None
-        self.stopped = False  # inside an epoch, whose end Lightning is now acting out
-        self._frozen: State = {}
-        self._clock: float | None = None
-        self._takes_changes = False
-        self._unaveraged: Tensors = {}
-        self._final: _Final | None = None
+    def __init__(self, trainer: Trainer, phases: Phases, feeds: Feeds) -> None:
+        self.trainer, self.phases, self.feeds = trainer, phases, feeds
+        self.parts = [kind(trainer, phases) for kind in PARTS]
+        self.point: SafePoint | None = None
+        self._marks: Marks | None = None  # None between epochs, where the loaders themselves stand still
+        self._recorded: RunState | None = None  # as the run stopped or ended
+        self._final: RunState | None = None  # all of it, as training left things
+        self._keep, self._forget, self._reach = map(self._methods, ("keep", "forget", "reach"))
 
-    def set(self, owed: Owed, feeds: Marks | None) -> None:
-        """The present is a safe point. A collective where ranks have state of their own."""
-        point = internals.current_point(self.trainer, owed)
-        sums = internals.epoch_sums(self.trainer) if point.inside_epoch else {}
-        gathered: dict[str, Any] = {}
-        sums_by_rank: list[State] = []
-        if ranks.process_count() > 1:
-            # Without the other ranks' sums a mean is only estimated, which a scheduler must not act on.
-            watched = bool(sums) and internals.plateau_watches_epoch_sum(self.trainer)
-            if watched or self.feeds.any_per_rank():
-                report = self.feeds.report(feeds or self.feeds.marks()), _sum_states(sums) if watched else None
-                reports, all_sums = zip(*ranks.gather(report), strict=True)
-                gathered, sums_by_rank = self.feeds.receive(list(reports)), list(all_sums) if watched else []
-        if owed is Owed.VALIDATION and self.moving:
-            self.gradients.look()
-        if owed is not Owed.VALIDATION:
-            self.switches.look(modes=True)
-        self.mark = _Mark(point, feeds, gathered, sums, sums_by_rank)
-        self.moving, self.snapshot, self._takes_changes = False, None, point.inside_epoch
+    def _methods(self, name: str) -> list[Callable[..., None]]:
+        """Those that do something, since they are called in every step."""
+        return [getattr(part, name) for part in self.parts if getattr(type(part), name) is not getattr(Part, name)]
 
-    def owe_less(self, owed: Owed) -> None:
+    def part(self, kind: type[P]) -> P:
+        return next(part for part in self.parts if isinstance(part, kind))
+
+    def reach(self, owed: Owed, marks: Marks | None) -> None:
+        """The present is a safe point."""
+        self.point, self._marks = counters.current_point(self.trainer, owed), marks
+        for reach in self._reach:
+            reach(self.point)
+        self.keep_work(Phase.SAFE if self.point.inside_epoch else Phase.BETWEEN)
+
+    def keep_work(self, phase: Phase = Phase.SAFE) -> None:
+        """What was done since the safe point is complete, and will not be repeated."""
+        self.phases.enter(phase)
+        self._recorded = None
+        for forget in self._forget:
+            forget()
+
+    def now_owes(self, owed: Owed) -> None:
         """Part of what the last step owed has been done."""
-        if self.mark is not None and not self.moving and self.mark.point.inside_epoch:
-            self.mark = replace(self.mark, point=internals.current_point(self.trainer, owed))
+        if self.phases.now is Phase.SAFE:
+            self.point = counters.current_point(self.trainer, owed)
 
-    def keep_what_moved(self) -> None:
-        """The round of hooks since the mark is complete, and will not be repeated."""
-        self.moving, self.snapshot = False, None
+    def begin(self, work: Work) -> None:
+        """What follows will be repeated by a resume."""
+        if work.hooks and not self.phases.past_safe_point:
+            self.take_changes()
+        for keep in self._keep:
+            keep(work)
+        self.phases.enter(work.phase)
 
-    def begin_moving(self, *hooks: str) -> None:
-        """What follows will be repeated by a resume: a step, or Lightning's round of these hooks."""
-        if not self.moving:
-            if hooks:
-                self.take_changes(for_good=False)
-            self.buffers.keep()
-            self._clock = internals.seconds_since_validation(self.trainer)
-            self.moving = True
-        if hooks and self.snapshot is None:
-            self.snapshot = Snapshot(self.trainer, self.feeds.datamodule, hooks)
-
-    def take_changes(self, for_good: bool) -> None:
-        if self.mark is not None and self.mark.feeds and self._takes_changes:
-            self.mark = replace(
-                self.mark, feeds=self.feeds.with_waiting_changes(self.mark.feeds, skips=not self.moving)
-            )
-        self._takes_changes &= not for_good
+    def take_changes(self) -> None:
+        """Add to the safe point what hooks have asked of the loaders since, which a resume will not ask for again."""
+        is_open = self.phases.of_training not in (Phase.STARTING, Phase.ENDING) and self.phases.now not in OVER
+        if self._marks and is_open:
+            self._marks = self.feeds.with_changes(self._marks, skips=not self.phases.past_safe_point)
 
     def stop(self) -> None:
         """The run ends inside an epoch. Lightning now validates and ends it, which a resume must not count."""
-        if not self.stopped:
-            self._frozen = self._volatile()
-            self.begin_moving("on_train_epoch_end")
-            assert self.snapshot is not None
-            self.snapshot.keep_model()
-            self.snapshot.keep_own_entries()
-            self.stopped = True
+        if self.phases.now is not Phase.STOPPING:
+            self._recorded = self._record()
+            self.begin(Work(Phase.STOPPING, ("on_train_epoch_end",)))
 
-    def undo_hooks(self, checkpoint: State | None) -> bool:
-        """Returns whether that was possible."""
-        assert self.snapshot is not None
-        unsharded = not internals.shards_parameters(self.trainer)
-        lost = unsharded and self.buffers.parameters_moved() and not self.snapshot.has_parameters()
-        self.snapshot.restore(checkpoint)
-        restore_tensors(self.trainer.lightning_module, self.buffers.changed())
-        return not lost
+    def before_train_end(self) -> None:
+        self.part(Averages).keep_live_weights()
 
-    def keep_unaveraged(self) -> None:
-        if not self.moving:
-            self._unaveraged = averaging.live_weights(self.trainer)
-
-    def finish(self) -> None:
+    def finish(self, failed: bool) -> None:
         """Training is over. Whatever happens to the model from here on is the user's doing, and stays."""
-        self.take_changes(for_good=True)
-        self._final = _Final(self._rewound(), self.buffers.parameter_versions(), self._datamodule_digest())
-        if self.snapshot is not None:
-            self.snapshot.drop_unchanged()
+        if self.point is not None:
+            self.take_changes()
+            self._recorded = self._recorded or self._record()  # Lightning's teardown takes with it what this asks
+            self._final = None if failed else self._state()
+            for part in () if failed else self.parts:
+                part.finish()
 
     def is_untouched(self) -> bool:
         """Whether the model and the DataModule are as training left them."""
-        final = self._final
-        return final is None or (
-            final.parameter_versions == self.buffers.parameter_versions()
-            and final.datamodule_digest == self._datamodule_digest()
-        )
+        return self.part(Parameters).is_untouched() and self.part(DataModuleState).is_untouched()
 
-    def _datamodule_digest(self) -> str:
-        return digest(self.feeds.datamodule.state_dict())
+    def _record(self) -> RunState:
+        assert self.point is not None
+        state = RunState(self.point)
+        for part in self.parts:
+            part.record(state)
+        return state
 
-    def _rewound(self) -> tuple[Tensors, str | None]:
-        """Tensors as they were at the mark, and why that is not enough."""
-        if (final := self._final) is not None:
-            return final.rewound if final.parameter_versions == self.buffers.parameter_versions() else ({}, None)
-        if not self.moving or self.mark is None:
-            return self._unaveraged, None
-        tensors, snapshot, problem = self.buffers.changed(), self.snapshot, None
-        covered = internals.shards_parameters(self.trainer) or (snapshot is not None and snapshot.has_parameters())
-        if self.trainer.global_step != self.mark.point.global_step:
-            problem = "an optimizer had stepped in a batch that was not finished"
-        elif not covered and self.buffers.parameters_moved():
-            problem = "parameters had changed in a step or hook that was not finished"
-        elif self.gradients.were_added_to():
-            problem = "a step that was not finished had added to the gradients of earlier ones"
-        elif unsure := self.buffers.unsure_about(tensors):
-            problem = f"the large buffer {unsure[0]} had changed through .data after a long time unchanged"
-            tensors = {name: tensor for name, tensor in tensors.items() if name not in unsure}
-        return tensors | (snapshot.changed_parameters() if snapshot else {}), problem
+    def _state(self) -> RunState:
+        state = replace(self._recorded or self._record(), stopped=self.phases.of_training is Phase.STOPPING)
+        problems = [part.save(state) for part in self.parts]
+        state.inexact = state.inexact or next(filter(None, problems), None)
+        return state
 
-    def _volatile(self) -> State:
-        assert self.mark is not None
-        trainer, owed = self.trainer, self.mark.point.owed
-        return {
-            "metrics": internals.callback_metrics(trainer, owed),
-            "validation_due": owed is Owed.VALIDATION and internals.validation_is_scheduled(trainer),
-            "seconds_since_validation": self._clock if self.moving else internals.seconds_since_validation(trainer),
-            "validation_interval": interval
-            if isinstance(interval := getattr(trainer, "val_check_batch", None), int)
-            else None,
-            "gradients": self.gradients.saved(),
-            "early_stops": self.early_stops.decided(),
-            "loader_epochs": list(internals.loader_epochs(trainer)),
-        }
-
-    def freeze_volatile(self) -> None:
-        """Lightning's teardown comes before some saves, and takes with it what they would ask."""
-        if not self.stopped and self.mark is not None:
-            self._frozen = self._volatile()
-
-    def describe(self, run: State, problem: str | None) -> State:
-        self.take_changes(for_good=False)
-        mark = self.mark
-        assert mark is not None
-        if mark.feeds is None:
+    def state(self) -> RunState:
+        """This rank's."""
+        self.take_changes()
+        state = self._state() if self._final is None else replace(self._final)
+        if not self.part(Parameters).is_untouched():
+            state.tensors, state.inexact = {}, None
+        if self._marks is None:
             self.feeds.refresh(strict=False)
-        if not self.moving and self._final is None:
-            self.switches.look(modes=False)
-        tensors, moved = self._rewound()
-        state = {
-            **run,
-            **(self._frozen or self._volatile()),
-            **self.feeds.describe(mark.feeds or self.feeds.marks(), mark.gathered),
-            "point": mark.point.state(),
-            "stopped": self.stopped,
-            "sums": mark.sums_by_rank or [_sum_states(mark.sums)],
-            "tensors": tensors,
-            "switches": dict(self.switches.changed),
-            "inexact": problem or moved or self.feeds.unreported(mark.feeds or {}),
-        }
-        return reseal(state)
+        self.feeds.save(state, self._marks or self.feeds.marks())
+        return state
 
-
-def _sum_states(sums: dict[str, internals.Sum]) -> State:
-    return {key: each.state() for key, each in sums.items()}
+    def amend(self, checkpoint: State) -> None:
+        if self.is_untouched():
+            for part in self.parts:
+                part.amend(checkpoint)

@@ -1,99 +1,126 @@
 """Validations inside a fit: when one is due, and what an interruption in the middle of one leads back to."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from typing import TYPE_CHECKING
+from lsamplers.trainer.adapter import counters, names
+from lsamplers.trainer.adapter.package import Trainer, overrides
+from lsamplers.trainer.adapter.patches import Patches
+from lsamplers.trainer.checkpoint import Owed
+from lsamplers.trainer.parts.averages import VALIDATION_HOOKS, Averages, may_swap
+from lsamplers.trainer.parts.base import Work
+from lsamplers.trainer.phases import Phase, Phases
+from lsamplers.trainer.signals import Signals
+from lsamplers.trainer.tracker import Tracker
 
-from lsamplers import ranks
-from lsamplers.trainer import internals
-from lsamplers.trainer.averaging import Swap
-from lsamplers.trainer.safe_point import Owed
 
-if TYPE_CHECKING:
-    from lsamplers.trainer.run import Run
-
-_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
+@dataclass
+class _Validation:
+    left: Phase
+    loader: int = -1  # that of the last batch
+    holds_signals: bool | None = None  # known once its first hooks have run
 
 
 class Validations:
-    def __init__(self, run: Run) -> None:
-        self.run, self.trainer = run, run.trainer
-        self.owed: bool | None = None  # by the step before a resume
-        self._polled_batches: list[float] = []
-        self._began_at_safe_point = False
-        self._swap: Swap | None = None
+    def __init__(self, trainer: Trainer, phases: Phases, signals: Signals, seed: Callable[..., None]) -> None:
+        self.trainer, self._phases, self._signals, self._seed = trainer, phases, signals, seed
+        self.tracker: Tracker | None = None  # from the start of training
+        self.owed: bool | None = None  # whether one was due after the step before a resume
+        self._running: _Validation | None = None
 
     def validate(self) -> None:
-        self.run.seed("validation", internals.batches_done(self.trainer))
-        internals.validate(self.trainer)
+        self._seed("validation", counters.batches_done(self.trainer))
+        self.trainer.validating = True
+        self.trainer.fit_loop.epoch_loop.val_loop.run()
+        self.trainer.training = True
 
-    def decide(self, due: bool) -> bool:
-        trainer = self.trainer
+    def do_what_is_owed(self) -> None:
+        """By the step before a checkpoint."""
+        if not self._owes(Owed.NEXT_BATCH):
+            self.trainer.fit_loop.epoch_loop.on_advance_end(names.fetcher(self.trainer))
+        elif self.owed:
+            self.validate()
+        self.owed = None
+
+    def decide(self, ask_lightning: Callable[[], bool]) -> bool:
+        trainer, heartbeat = self.trainer, self._signals.heartbeat
         if self.owed is not None:
             due, self.owed = self.owed, None
+        elif heartbeat.is_shared and names.validation_seconds(trainer) is not None:
+            with Patches() as patches:  # clocks differ, so all ranks go by the last beat
+                last = float("-inf" if heartbeat.read().validation_due else "inf")
+                patches.replace(*names.last_validation_time.place(trainer), last)
+                due = self._stop_if_unscheduled(ask_lightning())
         else:
-            scheduled = due and (not trainer.should_stop or internals.validation_is_scheduled(trainer))
-            if internals.seconds_since_validation(trainer) is not None:
-                scheduled = bool(ranks.largest(scheduled))  # clocks differ
-            if due and not scheduled and not internals.epoch_is_complete(trainer):
-                self.run.tracker.stop()
-            due |= scheduled
+            due = self._stop_if_unscheduled(ask_lightning())
         if due:
-            self.run.seed("validation", internals.batches_done(trainer))
+            self._seed("validation", counters.batches_done(trainer))
+        return due
+
+    def _stop_if_unscheduled(self, due: bool) -> bool:
+        """Lightning adds a validation when a run stops, which the uninterrupted run does not have."""
+        trainer = self.trainer
+        may_be_extra = due and trainer.should_stop and not names.epoch_is_complete(trainer)()
+        if may_be_extra and self.tracker is not None and not counters.validation_is_scheduled(trainer):
+            self.tracker.stop()
         return due
 
     def started(self) -> None:
         """The user's hooks come next."""
-        tracker = self.run.tracker
-        self._began_at_safe_point, self._swap = not tracker.moving, Swap.if_possible(self.trainer)
-        tracker.begin_moving(*_HOOKS)
-        if self._swap is not None and tracker.snapshot is not None:
-            tracker.snapshot.keep_parameters()
-        # Ranks can only ask each other about signals in batches that all of them have.
-        lengths = zip(*ranks.gather(list(self.trainer.num_val_batches)), strict=True)
-        alone = ranks.process_count() == 1
-        self._polled_batches = [min(each) if alone or max(each) != float("inf") else 0 for each in lengths]
-        self.run.seed("validation start", internals.batches_done(self.trainer))
-
-    def before_batch(self, batch: int, loader: int) -> None:
-        if not self._began_at_safe_point or batch >= self._polled_batches[loader]:
+        left = self._phases.now
+        if left is Phase.TRIAL:
             return
-        if batch == 0 and ranks.largest(self._swap is not None and self._swap.is_in_effect()):
-            self._polled_batches[loader] = 0  # signals wait until the live weights are back
-        else:
-            self.run.signals.poll()
-            self.run.signals.act()
+        self._running = _Validation(left)
+        self._signals.install()  # for the sanity check
+        self._signals.heartbeat.send(holds_signals=True, stage=-1)
+        if self.tracker is not None:
+            if left in (Phase.SAFE, Phase.STEPPING, Phase.STOPPING):
+                phase = left if left is Phase.STOPPING else Phase.VALIDATING
+                self.tracker.begin(Work(phase, VALIDATION_HOOKS, swaps_weights=may_swap(self.trainer)))
+            self._seed("validation start", counters.batches_done(self.trainer))
+
+    def before_batch(self, loader: int) -> None:
+        if self._running is not None:
+            self._running.loader = loader
+            self._signals.tick(loader, self._holds_signals(self._running))
+
+    def after_loader(self) -> None:
+        if self._running is not None:
+            self._signals.wait_for_others(self._running.loader + 1, self._holds_signals(self._running))
+
+    def after_batches(self) -> None:
+        if self._running is not None:
+            self._signals.wait_for_others(hold=True)
+
+    def _holds_signals(self, running: _Validation) -> bool:
+        """They wait until the live weights are back."""
+        if running.holds_signals is None:
+            running.holds_signals = self.tracker is not None and self.tracker.part(Averages).are_swapped_in()
+        return running.holds_signals
 
     def ended(self) -> None:
         """The callbacks' on_validation_end is next, then ModelCheckpoint's, and last the module's."""
-        if self._swap is not None:
-            self._swap.by_callback = False
+        if self._running is None or self.tracker is None:
+            return
         # The module's hook may need all that the validation has gathered, so until it has run a resume repeats both.
-        repeatable = self._is_owed() or self._swap is not None
-        if not (repeatable and internals.overrides(self.trainer.lightning_module, "on_validation_end")):
+        repeatable = self.tracker.part(Averages).callbacks_swap_back() or self._owes(Owed.VALIDATION)
+        if not (repeatable and overrides(self.trainer.lightning_module, "on_validation_end")):
             self.finished()
-            internals.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
+            counters.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
 
     def finished(self) -> None:
-        tracker = self.run.tracker
-        if self._began_at_safe_point:
-            tracker.keep_what_moved()
-            if self._is_owed():
-                tracker.owe_less(Owed.STEP_END)
-        self._began_at_safe_point, self._swap = False, None
+        running, self._running, tracker = self._running, None, self.tracker
+        if running is None:
+            return
+        self._signals.heartbeat.send()
+        if tracker is not None:
+            tracker.part(Averages).validation_finished()
+            if running.left is Phase.SAFE:
+                tracker.keep_work()
+                if self._owes(Owed.VALIDATION):
+                    tracker.now_owes(Owed.STEP_END)
+            elif running.left is Phase.STEPPING:
+                self._phases.enter(Phase.STEPPING)
 
-    def _is_owed(self) -> bool:
-        mark = self.run.tracker.mark
-        return mark is not None and mark.point.owed is Owed.VALIDATION
-
-    def failed(self) -> None:
-        if self._swap is not None and self._swap.by_callback:
-            self._swap.undo_if_stock()
-
-    def problem(self) -> str | None:
-        """Why a checkpoint written now cannot lead back to the live weights and their average."""
-        if self._swap is None or not self._swap.is_in_effect():
-            return None
-        snapshot = self.run.tracker.snapshot
-        restorable = not self._swap.by_callback and snapshot is not None and snapshot.has_parameters()
-        return None if restorable else "other weights had been swapped in for a validation"
+    def _owes(self, owed: Owed) -> bool:
+        return self.tracker is not None and self.tracker.point is not None and self.tracker.point.owed is owed

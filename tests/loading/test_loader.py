@@ -11,11 +11,11 @@ from torch.utils import data
 
 import lsamplers as ls
 from lsamplers import ResumableLoader, StateMismatchError
-from lsamplers.stored import digest
+from lsamplers.core.stored import digest
 from tests.support.damage import damaged
 from tests.support.lab import Chosen
 from tests.support.plain_loops import Augmented, indices, steps, stored
-from tests.support.processes import on_ranks
+from tests.support.processes import on_ranks, python
 
 WORKERS = {
     "none": {},
@@ -246,7 +246,7 @@ def test_damaged_state_is_refused_or_harmless(drawn):
     except StateMismatchError:
         pass
     else:
-        expected.sampler.move_to(state["sampler"]["epoch"], state["sampler"]["cursor"])
+        expected.source.position.move_to(state["sampler"]["epoch"], state["sampler"]["cursor"])
     assert indices(target) == indices(expected)
 
 
@@ -378,18 +378,24 @@ def test_drop_last_reaches_our_batch_sampler():
         lambda **place: [index for batch in ls.BatchSampler(ls.RandomSampler(100), 5, **place) for index in batch],
     ],
 )
-def test_ranks_without_a_seed_or_a_process_group_share_one_order(shard):
+def test_ranks_without_a_process_group_share_one_order_whatever_their_global_seeds(shard):
     seen = []
     for rank in range(2):
-        torch.seed()  # as in a process that nobody has seeded
+        torch.manual_seed(rank)
         seen += shard(rank=rank, world_size=2)
     assert sorted(seen) == list(range(100))
 
 
-def test_an_epoch_left_on_its_last_batch_says_why_the_next_loop_is_empty(recwarn):
+def test_a_loop_left_after_its_last_batch_has_finished_the_epoch_but_its_state_has_not():
     loader, resumed = (ResumableLoader(Augmented(8), 4) for _ in range(2))
     steps(loader, 2)
     resumed.load_state_dict(loader.state_dict())
-    assert not list(resumed) and not recwarn
-    with pytest.warns(UserWarning, match="set_epoch"):
-        assert not list(loader)
+    assert (resumed.epoch, list(resumed), resumed.epoch) == (0, [], 1)
+    assert loader.epoch == 1 and steps(loader, 2) == steps(resumed, 2)
+    loader.set_epoch(1)
+    assert indices(loader) == list(range(8)) and loader.epoch == 2
+
+
+def test_a_loop_that_holds_its_iterator_exits_quietly():
+    code = "import lsamplers; batches = iter(lsamplers.ResumableLoader(range(9), 4)); next(batches)"
+    assert not python("-c", code).stderr

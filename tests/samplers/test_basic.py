@@ -96,7 +96,7 @@ def test_other_settings_are_a_mismatch(options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 99}, "version 99"),
         ({"cursor": -1}, "cursor.*-1"),
         ({"cursor": 11}, "cursor is 11"),
         ({"size": "x"}, "size.*'x'"),

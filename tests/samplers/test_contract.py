@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import lsamplers as ls
-from lsamplers.stored import digest
+from lsamplers.core.stored import digest
 from tests.support.damage import damaged
 from tests.support.factories import FACTORIES
 from tests.support.plain_loops import stored

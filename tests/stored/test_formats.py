@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import lsamplers as ls
-from lsamplers.stored import FORMAT_VERSION
+from lsamplers.core.stored import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 SIZE = 40

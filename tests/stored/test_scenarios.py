@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lsamplers.stored import FORMAT_VERSION
+from lsamplers.core.stored import FORMAT_VERSION
 from tests.stored.scenarios import SCENARIOS, fit
 from tests.support.processes import on_ranks
 
@@ -38,6 +38,7 @@ def test_the_stored_runs_of_the_present_format_fill_every_entry():
     assert {path.stem for path in paths} == SCENARIOS.keys()
     assert len({state["point"]["owed"] for state in states}) == 5
     assert {key for key in states[0] if not any(state[key] for state in states)} == {
+        "behind",
         "inexact",
         "seconds_since_validation",
     }

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import lsamplers as ls
-from lsamplers.samplers.subset import SubsetSampler
+from lsamplers.samplers.families.subset import SubsetSampler
 
 
 def labels(size):

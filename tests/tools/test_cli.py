@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lsamplers import ResumableDataModule
-from lsamplers.cli import main
+from lsamplers.tools.cli import main
 from tests.support.lab import Crash, Noisy, Saver, train, with_loader
 from tests.support.loaders import LOADERS
 from tests.support.processes import ROOT, python
@@ -40,7 +40,7 @@ def test_inspect_reads_every_kind_of_loader(name, capsys):
 
 def test_inspect_leaves_the_weights_on_disk(checkpoint):
     torch.save({**torch.load(checkpoint), "state_dict": {"large": torch.ones(50_000_000)}}, "large.ckpt")
-    peak = "from lsamplers.cli import main; main(['inspect', '{}']); print(open('/proc/self/status').read())"
+    peak = "from lsamplers.tools.cli import main; main(['inspect', '{}']); print(open('/proc/self/status').read())"
     small, large = (
         int(re.search(r"VmHWM:\s*(\d+)", python("-c", peak.format(name)).stdout)[1])
         for name in (checkpoint, "large.ckpt")

@@ -20,6 +20,7 @@ from tests.support.lab import (
     L,
     Net,
     Noisy,
+    Plain,
     Saver,
     assert_continues,
     ddp,
@@ -394,3 +395,18 @@ def swaps_on_first_rank():
 
 def test_weights_swapped_on_one_rank_alone_do_not_hang():
     assert on_ranks(2, swaps_on_first_rank) == [1, 1]
+
+
+def handed_on():
+    class Outer(Plain):
+        def train_dataloader(self):
+            return Data().train_dataloader()
+
+    passed = Net()
+    L.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET, **ddp()).fit(passed, Data().train_dataloader())
+    return [[batch for _, batch in model.seen] for model in (passed, run(Outer, max_epochs=1).model)]
+
+
+def test_a_loader_taken_from_the_datamodule_is_sharded_by_lightning():
+    ranks = on_ranks(2, handed_on)
+    assert sorted(samples(ranks, 0)) == sorted(samples(ranks, 1)) == list(range(30))

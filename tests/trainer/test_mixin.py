@@ -7,8 +7,8 @@ from omegaconf import OmegaConf
 from torch.utils import data
 
 import lsamplers as ls
-from lsamplers import ResumableLoader, ResumableMixin
-from lsamplers.trainer import internals
+from lsamplers import ResumableMixin
+from lsamplers.trainer.adapter import names
 from tests.support.lab import (
     ALL,
     QUIET,
@@ -20,6 +20,7 @@ from tests.support.lab import (
     assert_continues,
     assert_resumes,
     interrupted,
+    shuffled,
     train,
 )
 
@@ -39,10 +40,12 @@ def test_mixin_on_a_lightning_module_fails_at_definition():
         type("Wrong", (ResumableMixin, Net), {})
 
 
-def test_outside_a_trainer_the_datamodule_gives_a_resumable_loader():
-    module = Data()
-    loader = module.train_dataloader()
-    assert isinstance(loader, ResumableLoader) and module.samplers == {"train": loader.sampler}
+def test_outside_a_fit_the_datamodule_gives_what_the_user_wrote():
+    written = shuffled(Noisy(30))
+    module = Data(lambda _: written)
+    assert module.train_dataloader() is written and module.samplers == {}
+    train(lambda: module)
+    assert module.train_dataloader() is written
 
 
 def test_fast_dev_run_works():
@@ -70,9 +73,17 @@ def test_datamodule_can_be_pickled_with_its_trainer_as_a_spawned_worker_may_need
     pickle_datamodule(trainer)
 
 
-def test_missing_private_name_names_the_tested_versions(monkeypatch):
-    monkeypatch.setitem(internals._NEEDED, "fit_loop.", "_renamed_upstream")
+@pytest.mark.parametrize("kind", ["trainer", "loop", "evaluation loop", "combined", "fetcher", "metric", "package"])
+def test_missing_private_name_names_the_tested_versions(monkeypatch, kind):
+    monkeypatch.setattr(names, "ALL", list(names.ALL))
+    names.Name("_renamed_upstream", kind)
     with pytest.raises(RuntimeError, match=r"_renamed_upstream.*2\.4, 2\.5 and 2\.6"):
+        train()
+
+
+def test_missing_method_of_a_loop_is_named_too(monkeypatch):
+    monkeypatch.delattr(L.loops._EvaluationLoop, "_store_dataloader_outputs")
+    with pytest.raises(RuntimeError, match="_store_dataloader_outputs"):
         train()
 
 

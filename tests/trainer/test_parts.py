@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lsamplers as ls
+from lsamplers.trainer.parts.buffers import Buffers
 from tests.support.lab import Crash, L, Net, assert_continues, assert_resumes, train, with_loader
 from tests.support.matrix import crash, on_call, plateau
 
@@ -32,17 +33,16 @@ def test_large_buffers_are_rewound_if_they_change_and_not_copied_if_they_do_not(
         def loss(self, batch):
             if self.training:
                 self.codebook.data.add_(1)
-                copies.add(self.trainer.datamodule._lsamplers_run.tracker.buffers._large["constant"].copy)
+                copies.add(self.trainer.callbacks[0]._run.tracker.part(Buffers)._large["constant"].kept)
             return super().loss(batch)
 
     whole = train(model=Large)
-    assert len(copies) == 1
     first = train(
         model=partial(Large, at={"step": on_call(12, crash)}),
         callbacks=[L.callbacks.OnExceptionCheckpoint(".", "saved")],
         raises=Crash,
     )
-    assert "constant" not in torch.load("saved.ckpt", weights_only=True)["lsamplers"]["tensors"]
+    assert copies == {None} and "constant" not in torch.load("saved.ckpt", weights_only=True)["lsamplers"]["tensors"]
     assert_continues(whole, first, train(model=Large, resume="saved.ckpt"))
 
 

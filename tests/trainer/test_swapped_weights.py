@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from lsamplers.trainer import snapshot
+from lsamplers.trainer.parts import parameters
 from tests.support.averages import Averaging, OwnAverage
 from tests.support.lab import Crash, L, Net, assert_continues, train
 from tests.support.matrix import checkpointed, crash, on_call, on_exception
@@ -59,7 +59,7 @@ def test_swap_that_cannot_be_undone_is_marked(monkeypatch):
     interrupted_in_validation(Net, [OwnAverage()], crash)
     assert "swapped" in torch.load("saved.ckpt")["lsamplers"]["inexact"]
     os.remove("saved.ckpt")
-    monkeypatch.setattr(snapshot, "_MOST_PARAMETERS", 0)
+    monkeypatch.setattr(parameters, "MOST_PARAMETERS", 0)
     interrupted_in_validation(Averaging, [], crash)
     assert "swapped" in torch.load("saved.ckpt")["lsamplers"]["inexact"]
 

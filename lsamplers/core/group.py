@@ -1,0 +1,120 @@
+"""Every collective. They use the job's own process group and store, and are no-ops in a single process."""
+
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+_NOTHING = object()
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def process_rank() -> int:
+    return dist.get_rank() if process_count() > 1 else 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    values = [value] * process_count()
+    if len(values) > 1:
+        with torch.inference_mode(False):  # torch resizes its tensors in place
+            dist.all_gather_object(values, value)
+    return values
+
+
+def from_first(value: T) -> T:
+    """The first process's value."""
+    values = [value]
+    if process_count() > 1:
+        with torch.inference_mode(False):
+            dist.broadcast_object_list(values)
+    return values[0]
+
+
+def largest(number: int) -> int:
+    return number if process_count() == 1 else Exchange([number]).result()[0]
+
+
+def while_all_have(items: Iterator[T]) -> Iterator[T]:
+    """This process's items, until the first process runs out."""
+    while not largest((item := next(items, _NOTHING)) is _NOTHING):
+        yield item  # type: ignore[misc]
+
+
+class Exchange:
+    """The largest of each number over all processes. It is sent at once, and only `result` waits."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self._result: list[int] | None = None
+        with torch.inference_mode(False):
+            self._numbers = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            self._wait = self._start()
+
+    def _start(self) -> Any:
+        device = dist.distributed_c10d._get_default_group()._device_types[0]
+        if "gloo" in dist.get_backend() or device.type == "cpu":
+            return dist.all_reduce(self._numbers, dist.ReduceOp.MAX, async_op=True).wait
+        # Through pinned memory on a stream of its own, so that neither the host nor the model's kernels wait.
+        accelerator = torch.get_device_module(device)
+        self._numbers = self._numbers.pin_memory()
+        with accelerator.stream(_side_stream(accelerator, accelerator.current_device())):
+            sent = self._numbers.to(device, non_blocking=True)
+            dist.all_reduce(sent, dist.ReduceOp.MAX, async_op=True).wait()
+            self._numbers.copy_(sent, non_blocking=True)
+            arrived = accelerator.Event()
+            arrived.record()
+        return arrived.synchronize
+
+    def result(self) -> list[int]:
+        if self._result is None:
+            self._wait()
+            self._result = self._numbers.tolist()
+        return self._result
+
+
+@cache
+def _side_stream(accelerator: Any, device: int) -> Any:
+    return accelerator.Stream(device)
+
+
+def meet(name: str, value: T, seconds: float) -> list[T] | None:
+    """Every process's value if all come to the meeting of this name in time, and else None on each that does.
+
+    It goes through the store, so it is safe while others wait in a collective, or have died.
+    """
+    if (count := process_count()) == 1:
+        return [value]
+    store, key = dist.distributed_c10d._get_default_store(), f"lsamplers/{name}"
+    deadline = time.perf_counter() + seconds
+    try:
+        store.set(f"{key}/{process_rank()}", pickle.dumps(value))  # type: ignore[arg-type]
+        is_last = store.add(f"{key}/arrived", 1) == count
+        while not (is_last or store.check([key]) or time.perf_counter() > deadline):
+            time.sleep(0.02)
+        # The first verdict stands, so that a latecomer does not count on ranks that have left.
+        if store.compare_set(key, "", "met" if is_last else "missed") != b"met":
+            return None
+        return [pickle.loads(store.get(f"{key}/{rank}")) for rank in range(count)]
+    except RuntimeError:  # the store's host is gone
+        return None
+
+
+def require_agreement(what: str, facts: dict[str, Any]) -> None:
+    """Raise on every rank if the ranks differ in any fact, and name it."""
+    first, *others = gather(facts)
+    for rank, theirs in enumerate(others, start=1):
+        for fact in first | theirs:
+            if first.get(fact) != theirs.get(fact):
+                raise ValueError(
+                    f"The ranks disagree about {what}: {fact} is {first.get(fact)!r} on rank 0 and "
+                    f"{theirs.get(fact)!r} on rank {rank}. Build it in the same way on every rank (seed any "
+                    "random_split), or pass world_size=1 if each rank has data of its own."
+                )

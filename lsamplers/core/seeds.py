@@ -1,0 +1,116 @@
+"""Every rule by which a seed is chosen, and the seeding of the global generators of torch, NumPy and `random`."""
+
+import os
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from lsamplers.core import group
+from lsamplers.core.errors import whole_number
+from lsamplers.core.permutation import derive_key
+
+
+def read_seed(seed: int) -> int:
+    return whole_number("seed", seed, high=2**64 - 1)
+
+
+def seed_host(for_torch: int, for_numpy: int, for_python: int) -> None:
+    """Seed the three CPU generators. `torch.manual_seed` would take twenty times as long."""
+    torch.default_generator.manual_seed(for_torch)
+    # All three are Mersenne Twisters, so the same bits would give torch and NumPy the same stream.
+    np.random.seed(for_numpy >> 32)
+    random.seed(for_python)
+
+
+def seed_accelerator(key: int) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(key)
+    elif torch.xpu.is_initialized():
+        torch.xpu.manual_seed(key)
+    elif sys.platform == "darwin":
+        torch.mps.manual_seed(key)
+
+
+def seed_globals(key: int) -> None:
+    seed_host(key, key, key)
+    seed_accelerator(key)
+
+
+@contextmanager
+def seeded(key: int) -> Iterator[None]:
+    """Seed the CPU generators for a block, and put them back afterwards."""
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    seed_host(key, key, key)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before[0])
+        np.random.set_state(before[1])
+        random.setstate(before[2])
+
+
+def are_the_whole_group(world_size: int) -> bool:
+    """Whether that many ranks can agree on a seed."""
+    return world_size == group.process_count() > 1
+
+
+def lack_a_group(world_size: int) -> bool:
+    return world_size > group.process_count()
+
+
+def without_group() -> int:
+    """For ranks that cannot ask each other: `seed_everything`'s or else 0, as Lightning gives a DistributedSampler."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def of_first_rank(seed: int) -> int:
+    return group.from_first(seed)
+
+
+def of_all_ranks(seed: int) -> list[int]:
+    """One seed if the ranks share it, else one for each."""
+    seeds = group.gather(seed)
+    return seeds if len(set(seeds)) > 1 else seeds[:1]
+
+
+def of_rank(seeds: Sequence[int], rank: int) -> int:
+    """This rank's, from what `of_all_ranks` gave, perhaps on fewer ranks."""
+    return seeds[rank % len(seeds)] if len(seeds) == 1 or rank < len(seeds) else derive_key(*seeds, rank)
+
+
+@dataclass
+class RunSeeds:
+    """The global seeds of a run's ranks, from which those of its loaders and steps are derived."""
+
+    data: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+
+    def settle_data(self) -> None:
+        self.data = self.data or of_all_ranks(torch.initial_seed())
+
+    def settle_steps(self) -> None:
+        """Later than the data's, because users give each rank its own seed as late as `on_train_start`."""
+        self.steps = self.steps or of_all_ranks(torch.initial_seed())
+
+    def seed_step(self, *place: int | str) -> None:
+        if self.steps:
+            seed_globals(derive_key(of_rank(self.steps, group.process_rank()), *place))
+
+    def for_loader(self, purpose: str, name: str, per_rank: bool) -> int:
+        """Each loader has seeds of its own, so that two datasets of one size are not paired."""
+        return derive_key(of_rank(self.data, group.process_rank() if per_rank else 0), purpose, name)
+
+    def for_evaluation(self) -> int:
+        self.settle_data()
+        return derive_key(self.data[0], "evaluation")
+
+
+def from_generator(generator: torch.Generator, earlier: Sequence[object], per_rank: bool) -> int:
+    """Equal generators pair two loaders, as in torch. One that an `earlier` loader has too does not."""
+    seed = derive_key(generator.initial_seed(), sum(each is generator for each in earlier))
+    return seed if per_rank else of_first_rank(seed)

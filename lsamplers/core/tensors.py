@@ -1,0 +1,60 @@
+"""Copying and comparing tensors, alone or inside a state."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from copy import copy, deepcopy
+from typing import Any, TypeGuard
+
+import torch
+
+SMALL = 2**16  # elements
+
+
+def _mapped(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(value.detach())
+    if type(value) in (dict, OrderedDict):
+        result = copy(value)
+        result.update({key: _mapped(item, convert) for key, item in value.items()})
+        return result
+    return [_mapped(item, convert) for item in value] if type(value) is list else deepcopy(value)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy that shares large tensors, such as a callback's averaged model."""
+    return _mapped(value, lambda tensor: tensor.clone() if tensor.numel() <= SMALL else tensor)
+
+
+def copied_to(device: torch.device | str, value: Any) -> Any:
+    return _mapped(value, lambda tensor: tensor.to(device, copy=True))
+
+
+def equal(live: torch.Tensor, kept: torch.Tensor) -> bool:
+    live = live.detach().to(kept.device)
+    return live.shape == kept.shape and bool(((live == kept) | (live.isnan() & kept.isnan())).all())
+
+
+def restore_tensors(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, kept in tensors.items():
+        path, _, leaf = name.rpartition(".")
+        live = getattr(module.get_submodule(path), leaf)
+        if live.shape == kept.shape and not live.is_inference():
+            live.data.copy_(kept)
+        else:
+            live.data = kept.to(live.device, copy=True)
+
+
+def is_plain(value: object) -> TypeGuard[torch.Tensor]:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_quantized or value.is_meta)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. One made under inference mode cannot be, outside that mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its bits, on its device, and without a copy of it."""
+    bits = tensor.detach().reshape(-1).view(torch.uint8)
+    whole = len(bits) // 8 * 8 if bits.storage_offset() % 8 == 0 else 0
+    return bits[:whole].view(torch.int64).sum() + bits[whole:].sum() if whole else bits.sum()

@@ -1,0 +1,75 @@
+"""Which samples a dataset is made of, without reading one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from lsamplers.core.errors import RESTART, StateMismatchError
+from lsamplers.core.stored import digest
+from lsamplers.samplers.columns import Array, as_array, as_indices
+
+_SELECTION_NAMES = ("indices", "indexes", "idxs", "idx", "ids")
+
+
+def fingerprint(dataset: Any) -> str:
+    """A digest of the selections and parts that make up a dataset. No sample is read."""
+    return digest(_make_up(dataset, set()))
+
+
+def _make_up(dataset: Any, seen: set[int]) -> Any:
+    if id(dataset) in seen:
+        return None
+    seen = seen | {id(dataset)}
+    if isinstance(dataset, Subset):
+        chosen = dataset.indices
+        return [chosen if isinstance(chosen, range) else as_indices(chosen), _make_up(dataset.dataset, seen)]
+    if isinstance(dataset, ConcatDataset):
+        return [dataset.cumulative_sizes, [_make_up(part, seen) for part in dataset.datasets]]
+    if hasattr(dataset, "column_names") and getattr(dataset, "_indices", None) is not None:
+        return np.asarray(dataset._indices.column(0), np.int64)  # a Hugging Face selection or split
+    return [found for value in _inside(dataset) if (found := _make_up(value, seen)) is not None] or None
+
+
+def _inside(dataset: Any) -> list[Any]:
+    """A split is often hidden in a wrapper that adds a transform."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        return [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+    values = getattr(dataset, "__dict__", {}).values()
+    return [value for value in values if isinstance(value, Dataset) or hasattr(type(value), "column_names")]
+
+
+def own_indices(dataset: Any) -> str | None:
+    """A digest of the selections that subsets other than torch's keep under the usual names, if there are any."""
+    found = list(_selections(dataset, set()))
+    return digest(found) if found else None
+
+
+def _selections(dataset: Any, seen: set[int]) -> Iterator[Array]:
+    seen.add(id(dataset))
+    for name, values in ({} if isinstance(dataset, Subset) else getattr(dataset, "__dict__", {})).items():
+        if name.lstrip("_") in _SELECTION_NAMES and isinstance(values, list | tuple | np.ndarray | torch.Tensor):
+            with suppress(ValueError, TypeError, OverflowError):  # it holds something else
+                array = as_indices(values) if isinstance(values, list) else as_array(values)
+                if array.dtype.kind in "iu" and array.shape == (len(dataset),):
+                    yield array.astype(np.int64, copy=False)
+    for inner in _inside(dataset):
+        if id(inner) not in seen:
+            yield from _selections(inner, seen)
+
+
+def require_same_samples(dataset: Any, parts: str, saved: Mapping[str, Any]) -> None:
+    """For a dataset of the saved length, whose fingerprint is `parts`."""
+    other = f"The dataset has {len(dataset):,} samples as before, but other"
+    if parts != saved["parts"]:
+        raise StateMismatchError(
+            f"{other} Subset indices or ConcatDataset parts (digest {saved['parts']}, now {parts}). "
+            f"Give random_split a seeded generator, {RESTART}"
+        )
+    if (then := saved.get("own_indices")) is not None and then != (now := own_indices(dataset)):
+        raise StateMismatchError(
+            f"{other} indices of its own (digest {then}, now {now}). Seed the split or save it, {RESTART}"
+        )

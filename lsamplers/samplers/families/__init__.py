@@ -1,0 +1,1 @@
+"""The samplers themselves, a file for each family."""

@@ -1,0 +1,104 @@
+"""What a Lightning checkpoint holds of ours, as typed values. The only reader and writer of that format."""
+
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from lsamplers.core.stored import State, check_format, check_seal, seal
+
+KEY = "lsamplers"
+_UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
+_BY_RANK = {"by_rank": True}
+Tensors = dict[str, torch.Tensor]
+
+
+class Owed(Enum):
+    """The first thing that Lightning has yet to do."""
+
+    EPOCH_START = "epoch_start"
+    NEXT_BATCH = "next_batch"  # or the epoch's end, after its last batch
+    VALIDATION = "validation"  # if one is due, and then the step's plateau schedulers
+    STEP_END = "step_end"  # those schedulers
+    EPOCH_PLATEAU = "epoch_plateau"  # all of the epoch's hooks have run
+
+
+class SafePoint(NamedTuple):
+    """A place from which training can continue as if it had never stopped."""
+
+    owed: Owed
+    epoch: int
+    batch: int  # done in this epoch
+    fetched: int  # the same, unless training_step takes its own batches from `dataloader_iter`
+    total_batches: int
+    logger_step: int
+    global_step: int
+    was_last_batch: bool
+
+    @property
+    def inside_epoch(self) -> bool:
+        return self.owed not in (Owed.EPOCH_START, Owed.EPOCH_PLATEAU)
+
+
+class Passes(NamedTuple):
+    """How far a loader is in this epoch."""
+
+    done: int = 0  # batches handed over in this pass
+    cycles: int = 0  # passes finished, beside a longer loader
+    skipping: int = 0  # batches yet to skip
+    start_skips: int = 0  # batches that on_train_epoch_start asked to skip
+
+
+@dataclass
+class RunState:
+    """A new entry needs a default, which is what older checkpoints get."""
+
+    point: SafePoint
+    stopped: bool = False  # inside an epoch, whose end Lightning then acted out
+    inexact: str | None = None  # why the checkpoint matches no safe point
+    data_seeds: list[int] = field(default_factory=list)
+    step_seeds: list[int] = field(default_factory=list)
+
+    loaders: dict[str, State] = field(default_factory=dict)
+    passes: dict[str, Passes] = field(default_factory=dict)
+    per_rank: dict[str, list[State]] = field(default_factory=dict)  # where each rank has data of its own
+    behind: dict[str, list[int]] = field(default_factory=dict)  # batches that each of those states lacks
+
+    # The parts' entries. Those by rank are saved with this rank's alone, and then gathered.
+    tensors: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)
+    switches: dict[str, bool] = field(default_factory=dict)
+    metrics: Tensors = field(default_factory=dict)
+    sums: list[dict[str, State]] = field(default_factory=list, metadata=_BY_RANK)
+    early_stops: list[str] = field(default_factory=list)
+    validation_due: bool = False
+    validation_interval: int | None = None
+    seconds_since_validation: float | None = None
+    loader_epochs: list[int | None] = field(default_factory=lambda: [None, None])
+
+
+BY_RANK = [entry.name for entry in fields(RunState) if entry.metadata == _BY_RANK]
+
+
+def write(checkpoint: State, state: RunState) -> None:
+    point = {**state.point._asdict(), "owed": state.point.owed.value}
+    passes = {name: list(each) for name, each in state.passes.items()}
+    checkpoint[KEY] = seal({**vars(state), "point": point, "passes": passes}, *_UNSEALED)
+
+
+def read(checkpoint: State) -> RunState | None:
+    """None for a checkpoint that was written without us."""
+    if KEY not in checkpoint:
+        return None
+    saved: Any = checkpoint[KEY]
+    check_format("run", saved, ("point", *_UNSEALED))
+    check_seal("run", saved, *_UNSEALED)
+    entries = {name: value for name, value in saved.items() if name not in ("version", "seal")}
+    point = SafePoint(**{**saved["point"], "owed": Owed(saved["point"]["owed"])})
+    passes = {name: Passes(*each) for name, each in saved["passes"].items()}
+    return RunState(**{**entries, "point": point, "passes": passes})
+
+
+def format_of(checkpoint: State) -> int:
+    return int(checkpoint[KEY]["version"])

@@ -1,0 +1,1 @@
+"""A run's loaders: building them, feeding Lightning from them, and following changes to them."""

@@ -1,0 +1,35 @@
+"""The things beside the data that a resume brings back, a file for each."""
+
+from lsamplers.trainer.parts.averages import Averages
+from lsamplers.trainer.parts.base import Part
+from lsamplers.trainer.parts.buffers import Buffers
+from lsamplers.trainer.parts.callback_states import CallbackStates
+from lsamplers.trainer.parts.datamodule_state import DataModuleState
+from lsamplers.trainer.parts.early_stopping import EarlyStops
+from lsamplers.trainer.parts.extra_state import ExtraState
+from lsamplers.trainer.parts.frozen_layers import FrozenLayers
+from lsamplers.trainer.parts.gradients import PendingGradients
+from lsamplers.trainer.parts.metrics import CallbackMetrics
+from lsamplers.trainer.parts.optimization import Optimization
+from lsamplers.trainer.parts.own_entries import OwnEntries
+from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.parts.schedules import Schedules
+from lsamplers.trainer.parts.sums import Sums
+
+# They are called in this order. OwnEntries comes first, because the user's on_load_checkpoint may touch anything.
+PARTS: list[type[Part]] = [
+    OwnEntries,
+    Averages,
+    Parameters,
+    PendingGradients,
+    Buffers,
+    DataModuleState,
+    CallbackStates,
+    Optimization,
+    ExtraState,
+    FrozenLayers,
+    EarlyStops,
+    CallbackMetrics,
+    Sums,
+    Schedules,
+]

@@ -1,0 +1,24 @@
+"""The callback metrics, on which schedulers and callbacks act."""
+
+import torch
+
+from lsamplers.trainer.adapter import logged, names
+from lsamplers.trainer.checkpoint import Owed, RunState
+from lsamplers.trainer.parts.base import Loaded, Part
+
+
+class CallbackMetrics(Part):
+    def record(self, state: RunState) -> None:
+        """`trainer.callback_metrics` may start a collective, which is only risked where a scheduler needs it."""
+        trainer, metrics = self.trainer, dict(names.callback_metrics(self.trainer))
+        if state.point.owed is Owed.VALIDATION:
+            metrics |= names.results(trainer).metrics(True)["callback"]
+        elif state.point.owed is Owed.EPOCH_PLATEAU and logged.plateau_watches_epoch_sum(trainer):
+            metrics |= trainer.callback_metrics
+        state.metrics = {name: value.detach().cpu() for name, value in metrics.items() if type(value) is torch.Tensor}
+
+    def load(self, loaded: Loaded) -> None:
+        device = self.trainer.strategy.root_device
+        names.callback_metrics(self.trainer).update(
+            {name: each.to(device) for name, each in loaded.state.metrics.items()}
+        )

@@ -1,0 +1,63 @@
+"""Optimizers and schedulers, as they were before a round of hooks."""
+
+from lsamplers.core.stored import State, digest
+from lsamplers.core.tensors import copied, copied_to
+from lsamplers.trainer.parts.base import Loaded, Part, Work
+from lsamplers.trainer.parts.parameters import is_worth_copying
+
+
+class Optimization(Part):
+    _schedules: tuple[list[State], list[list[State]]] | None = None  # the schedulers, and each optimizer's groups
+    _optimizers: list[State] | None = None
+
+    def keep(self, work: Work) -> None:
+        if not work.hooks:
+            return
+        optimizers = self.trainer.optimizers
+        if self._schedules is None:
+            schedulers = [copied(config.scheduler.state_dict()) for config in self.trainer.lr_scheduler_configs]
+            self._schedules = schedulers, [list(map(_settings, each.param_groups)) for each in optimizers]
+        is_local = not any(hasattr(each, "consolidate_state_dict") for each in optimizers)
+        if self._optimizers is None and is_local and work.is_sure_to_be_undone and is_worth_copying(self.trainer, work):
+            self._optimizers = [copied_to("cpu", each.state_dict()) for each in optimizers]
+
+    def forget(self) -> None:
+        self._schedules = self._optimizers = None
+
+    def finish(self) -> None:
+        if self._optimizers and digest(self._optimizers) == digest(
+            [each.state_dict() for each in self.trainer.optimizers]
+        ):
+            self._optimizers = None
+
+    def amend(self, checkpoint: State) -> None:
+        if self._optimizers:
+            checkpoint["optimizer_states"] = self._optimizers
+        if self._schedules is not None:
+            checkpoint["lr_schedulers"][: len(self._schedules[0])] = self._schedules[0]
+            self._put_groups_back([state.get("param_groups", []) for state in checkpoint.get("optimizer_states", [])])
+
+    def rewind(self, loaded: Loaded) -> None:
+        for optimizer, state in zip(self.trainer.optimizers, self._optimizers or (), strict=False):
+            if _sizes(optimizer.param_groups) == _sizes(state["param_groups"]):
+                optimizer.load_state_dict(state)
+        self.put_schedules_back()
+
+    def put_schedules_back(self) -> None:
+        if self._schedules is not None:
+            for config, state in zip(self.trainer.lr_scheduler_configs, self._schedules[0], strict=False):
+                config.scheduler.load_state_dict(state)
+            self._put_groups_back([optimizer.param_groups for optimizer in self.trainer.optimizers])
+
+    def _put_groups_back(self, optimizers: list[list[State]]) -> None:
+        for groups, kept_groups in zip(optimizers, self._schedules[1] if self._schedules else (), strict=False):
+            for group, kept in zip(groups, kept_groups, strict=False):
+                group.update(kept)
+
+
+def _settings(group: State) -> State:
+    return {key: copied(value) for key, value in group.items() if key != "params"}
+
+
+def _sizes(groups: list[State]) -> list[int]:
+    return [len(group["params"]) for group in groups]

@@ -1,0 +1,49 @@
+"""What the user's `on_save_checkpoint` adds to a checkpoint, and `on_load_checkpoint` reads."""
+
+from typing import Any
+
+from lsamplers.core.stored import State
+from lsamplers.core.tensors import copied
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import hooked, saves_by_hook, shards_parameters
+from lsamplers.trainer.adapter.patches import lightnings_class
+from lsamplers.trainer.parts.base import Loaded, Part, Work
+from lsamplers.trainer.phases import Phase
+
+LIGHTNINGS_ENTRIES = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "callbacks", "epoch", "global_step")
+
+
+class OwnEntries(Part):
+    _kept: State | None = None
+    _hooks: tuple[str, ...] = ()
+
+    def _savers(self) -> list[Any]:
+        return list(filter(saves_by_hook, hooked(self.trainer, self._hooks)))
+
+    def keep(self, work: Work) -> None:
+        self._hooks = self._hooks or work.hooks
+        if (
+            work.phase is Phase.STOPPING
+            and self._kept is None
+            and self._savers()
+            and not shards_parameters(self.trainer)
+        ):
+            connector = names.checkpoint_connector(self.trainer)
+            dumped = lightnings_class(connector).dump_checkpoint(connector, False)
+            self._kept = copied({key: value for key, value in dumped.items() if key not in LIGHTNINGS_ENTRIES})
+
+    def forget(self) -> None:
+        self._kept, self._hooks = None, ()
+
+    def amend(self, checkpoint: State) -> None:
+        checkpoint.update(self._kept or {})
+
+    def rewind(self, loaded: Loaded) -> None:
+        if loaded.as_read is None:
+            return
+        module = self.module
+        tables = [(table, dict(table)) for part in module.modules() for table in (part._modules, part._parameters)]
+        for each in self._savers():
+            each.on_load_checkpoint(*([] if each is module else [self.trainer, module]), loaded.as_read)
+        for table, entries in tables:  # a hook that builds layers must not take them from under the optimizer
+            table.update(entries)  # type: ignore[arg-type]

@@ -1,0 +1,95 @@
+"""The parameters: whether they have moved since the safe point, and a copy where hooks may move them."""
+
+from operator import attrgetter
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from lsamplers.core.tensors import copied_to, equal, restore_tensors
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import Trainer, hooked, shards_parameters
+from lsamplers.trainer.checkpoint import RunState, SafePoint, Tensors
+from lsamplers.trainer.parts.base import Loaded, Part, Work
+from lsamplers.trainer.phases import Phase
+
+MOST_PARAMETERS = 200_000_000  # to copy to the host, with their optimizer state, on every rank
+_version = attrgetter("_version")
+
+
+def is_worth_copying(trainer: Trainer, work: Work) -> bool:
+    """Only where a user's hook is about to run that is sure to be undone, or that swaps weights."""
+    if not (work.is_sure_to_be_undone or work.swaps_weights) or shards_parameters(trainer):
+        return False
+    size = sum(each.numel() for each in trainer.lightning_module.parameters() if not is_lazy(each))
+    return size <= MOST_PARAMETERS and bool(hooked(trainer, work.hooks))
+
+
+class Parameters(Part):
+    _kept: Tensors | None = None
+    _versions_before: int | None = None
+    _final_versions: int | None = None
+    _step = -1
+
+    def attach(self, patches: object) -> None:
+        self._find()
+
+    def _find(self) -> None:
+        counted = (each for each in self.module.parameters() if is_lazy(each) or not each.is_inference())
+        self._counted: list[torch.Tensor] = list(counted)
+
+    def _versions(self) -> int:
+        return sum(map(_version, self._counted))
+
+    def _moved(self) -> bool:
+        return self._versions_before not in (None, self._versions())
+
+    def step_is_whole(self) -> bool:
+        """Whether no gradient is waiting for a later batch, so that none needs saving."""
+        if self.module.automatic_optimization:
+            return not names.is_accumulating(self.trainer)()
+        stepped = self.trainer.global_step != self._step or self._moved()
+        return stepped or all(parameter.grad is None for parameter in self.module.parameters())
+
+    def reach(self, point: SafePoint) -> None:
+        self._step = point.global_step
+        if self.phases.now is Phase.STARTING:
+            self._find()
+
+    def keep(self, work: Work) -> None:
+        if self._versions_before is None:
+            self._versions_before = self._versions()
+        if work.hooks and self._kept is None and is_worth_copying(self.trainer, work):
+            self._kept = copied_to("cpu", {name: each for name, each in self._live().items() if not is_lazy(each)})
+
+    def forget(self) -> None:
+        self._kept = self._versions_before = None
+
+    def finish(self) -> None:
+        self._kept, self._final_versions = None, self._versions()
+
+    def is_untouched(self) -> bool:
+        return self._final_versions in (None, self._versions())
+
+    def _live(self) -> Tensors:
+        return dict(self.module.named_parameters())
+
+    def _changed(self) -> Tensors:
+        live = self._live()
+        return {name: kept for name, kept in (self._kept or {}).items() if name in live and not equal(live[name], kept)}
+
+    def _are_lost(self) -> bool:
+        return self._kept is None and not shards_parameters(self.trainer) and self._moved()
+
+    def save(self, state: RunState) -> str | None:
+        if not self.phases.past_safe_point:
+            return None
+        state.tensors = state.tensors | self._changed()
+        if self.trainer.global_step != state.point.global_step:
+            return "an optimizer had stepped in a batch that was not finished"
+        return "parameters had changed in a step or hook that was not finished" if self._are_lost() else None
+
+    def rewind(self, loaded: Loaded) -> str | None:
+        if self._are_lost():
+            return "on_train_epoch_start ran again and changed parameters, and the model is too large to put them back"
+        restore_tensors(self.module, self._changed())
+        return None

@@ -1,0 +1,103 @@
+"""What `self.log(on_epoch=True)` has gathered in this epoch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from lsamplers.core.stored import State
+from lsamplers.core.tensors import copied_to
+from lsamplers.trainer.adapter import logged, names
+from lsamplers.trainer.adapter.patches import Patches
+from lsamplers.trainer.checkpoint import RunState, SafePoint
+from lsamplers.trainer.parts.base import Loaded, Part, of_this_rank
+
+
+class _Sum(NamedTuple):
+    """Lightning's own sum, or a torchmetrics object's states."""
+
+    options: Any
+    states: State
+
+    def saved(self) -> State:
+        options = meta = self.options
+        if not isinstance(meta, dict):
+            options = {name: getattr(meta, name) for name in ("fx", "name", "prog_bar", "logger", "on_step")}
+            options |= {"metric_attribute": meta.metric_attribute}
+            options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
+        return {"options": options, "states": copied_to("cpu", self.states)}
+
+    def put_into(self, metric: Any, device: torch.device) -> None:
+        for name, value in copied_to(device, self.states).items():
+            setattr(metric, name, value)
+
+
+class _Preloader:
+    """Puts a saved sum into its metric when that is next logged, which is when Lightning creates it."""
+
+    def __init__(self, results: Any, waiting: dict[str, _Sum]) -> None:
+        self.results, self.waiting = results, waiting
+
+    def __call__(self, key: str, value: Any, batch_size: int) -> None:
+        if (saved := self.waiting.pop(key, None)) is not None and saved.options["metric_attribute"] is None:
+            saved.put_into(self.results[key], value.device)
+        type(self.results).update_metrics(self.results, key, value, batch_size)
+
+
+class Sums(Part):
+    def attach(self, patches: Patches) -> None:
+        self._results = names.results(self.trainer)
+        self._at_point: dict[str, _Sum] = {}
+        self._waiting: dict[str, _Sum] = {}  # loaded, and not yet logged again
+        self._preloading = patches.enter_context(Patches())
+
+    def reach(self, point: SafePoint) -> None:
+        self._at_point = dict(self._live()) | self._waiting if point.inside_epoch else {}
+
+    def _live(self) -> Iterator[tuple[str, _Sum]]:
+        for key, metric in self._results.items():
+            if metric.has_reset or not metric.meta.on_epoch:
+                continue
+            if metric.is_tensor:  # Lightning replaces these tensors, and never changes them
+                yield key, _Sum(metric.meta, {name: getattr(metric, name) for name in names.metric_defaults(metric)})
+                continue
+            inner = metric.value
+            states = {name: getattr(inner, name) for name in (*names.metric_defaults(inner), names.metric_updates.path)}
+            # A list of all predictions is only worth keeping if something acts on the result.
+            listed = any(isinstance(value, list) for value in states.values())
+            if not listed or logged.is_monitored(metric, [*self.trainer.lr_scheduler_configs, *self.trainer.callbacks]):
+                copies = {name: each.clone() if torch.is_tensor(each) else copy(each) for name, each in states.items()}
+                yield key, _Sum(metric.meta, copies)
+
+    def record(self, state: RunState) -> None:
+        state.sums = [{key: each.saved() for key, each in self._at_point.items()}]
+
+    def rewind(self, loaded: Loaded) -> None:
+        if not loaded.state.sums:
+            return
+        self._results.reset()  # what on_train_epoch_start has just logged is in the saved sums too
+        modules = dict(self.module.named_modules())
+        for key, saved in of_this_rank(loaded.state.sums, {}).items():
+            if (attribute := saved["options"]["metric_attribute"]) is None or attribute in modules:
+                self._waiting[key] = _Sum(**saved)
+            if attribute in modules:
+                self._waiting[key].put_into(modules[attribute], modules[attribute].device)
+        self._preloading.replace(self._results, "update_metrics", _Preloader(self._results, self._waiting))
+
+    @contextmanager
+    def all_logged(self) -> Iterator[None]:
+        """For an epoch's end, create the metrics that were not logged again after a resume."""
+        self._preloading.close()
+        results, strategy, waiting, self._waiting = self._results, self.trainer.strategy, self._waiting, {}
+        for key, saved in waiting.items():
+            attribute, nothing = saved.options["metric_attribute"], torch.zeros((), device=strategy.root_device)
+            results.pop(key, None)
+            value: Any = nothing if attribute is None else self.module.get_submodule(attribute)
+            results.log(value=value, batch_size=1, sync_dist_fn=strategy.reduce, **saved.options)
+            if attribute is None:
+                saved.put_into(results[key], strategy.root_device)
+        yield
+        for key in waiting:
+            del results[key]

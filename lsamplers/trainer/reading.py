@@ -1,0 +1,27 @@
+"""A checkpoint between the moment it is read and the moment Lightning has restored it."""
+
+from copy import copy, deepcopy
+
+from lsamplers.core.stored import State, digest
+from lsamplers.trainer.adapter.package import Trainer, saves_by_hook
+from lsamplers.trainer.parts.own_entries import LIGHTNINGS_ENTRIES
+
+
+class Reading:
+    """`on_load_checkpoint` hooks may take things out of it, or make them part of the model."""
+
+    def __init__(self, trainer: Trainer, loaded: State) -> None:
+        self._loaded, self._progress = loaded, _progress(loaded)
+        self.as_read: State | None = None  # only where a hook will be shown it again
+        if any(map(saves_by_hook, [trainer.lightning_module, *trainer.callbacks])):
+            self.as_read = {
+                key: (copy if key in LIGHTNINGS_ENTRIES else deepcopy)(each) for key, each in loaded.items()
+            }
+
+    def progress_was_changed(self) -> bool:
+        return _progress(self._loaded) != self._progress
+
+
+def _progress(checkpoint: State) -> str:
+    loop = (checkpoint.get("loops") or {}).get("fit_loop", {})
+    return digest([loop.get("epoch_progress"), loop.get("epoch_loop.batch_progress")])
