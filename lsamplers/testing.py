@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lsamplers.core.seeds import seeded
+from lsamplers.core.seeds import HostRandomness
 from lsamplers.tools.tracing import Event, first_difference, recorder
 from lsamplers.trainer.adapter.package import is_a, lightning_module
 from lsamplers.trainer.mixin import ResumableMixin
@@ -37,7 +37,7 @@ def assert_exact_resume(
     limits = {
         name: value for name, value in _BRIEF.items() if name != "max_epochs" or "max_steps" not in trainer_options
     }
-    with TemporaryDirectory() as folder, seeded(0):
+    with TemporaryDirectory() as folder, HostRandomness(0):
         options = {**limits, **_QUIET, "default_root_dir": folder, **trainer_options}
         checkpoint = Path(folder) / "interrupted.ckpt"
 

@@ -1,7 +1,8 @@
+import itertools
+import time
 from functools import partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from torch.utils.data import default_collate
 
@@ -10,13 +11,18 @@ from tests.support.lab import Data, L, Net, Noisy, Plain, shuffled
 
 
 class PrivateNoise(Noisy):
-    def __init__(self, seed):
+    """From a state that no search can find."""
+
+    def __init__(self, start):
         super().__init__(30)
-        self.generator = np.random.default_rng(seed)
+        self.counter = itertools.count(time.perf_counter_ns() % 10**6 if start is None else start)
 
     def __getitem__(self, index):
         sample = super().__getitem__(index)
-        return {**sample, "x": sample["x"] + self.generator.random()}
+        return {**sample, "x": sample["x"] + next(self.counter) % 1009 / 1009}
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not exact", "ignore:.*not resumable")
 
 
 def as_object(samples):
@@ -51,7 +57,7 @@ def test_an_exact_setup_passes_and_leaves_nothing_behind(tmp_path):
         (
             Net,
             partial(Data, lambda _: shuffled(PrivateNoise(0))),
-            r"after 4 batches.*batch contents, at training in epoch 0, batch 4.*private generator",
+            r"after 4 batches.*batch contents, at training in epoch 0, batch 4.*state of its own",
         ),
         (Net, partial(Data, lambda _: shuffled(PrivateNoise(None))), "before any interruption.*contents.*second run"),
         (TakesObjects, partial(Data, lambda _: shuffled(PrivateNoise(0), collate_fn=as_object)), "batch contents"),

@@ -3,9 +3,9 @@
 import os
 import random
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,17 +41,50 @@ def seed_globals(key: int) -> None:
     seed_accelerator(key)
 
 
-@contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Seed the CPU generators for a block, and put them back afterwards."""
-    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    seed_host(key, key, key)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before[0])
-        np.random.set_state(before[1])
-        random.setstate(before[2])
+def _host_states() -> tuple[Any, Any, Any]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _set_host_states(states: tuple[Any, Any, Any]) -> None:
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])
+
+
+class HostRandomness:
+    """Seeds the CPU generators for a block, and puts them back afterwards. The next block goes on from the last."""
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._own: tuple[Any, Any, Any] | None = None
+
+    def __enter__(self) -> None:
+        self._outside = _host_states()
+        if self._own is None:
+            seed_host(self._key, self._key, self._key)
+        else:
+            _set_host_states(self._own)
+
+    def __exit__(self, *_: object) -> None:
+        self._own = _host_states()
+        _set_host_states(self._outside)
+
+
+def of_worker() -> tuple[int, ...]:
+    """One draw from each generator: those that two workers or ranks share stay shared, and the others stay apart."""
+    from_torch = int(torch.randint(2**62, (), device="cpu"))
+    return from_torch, int(np.random.randint(2**62, dtype=np.int64)), random.getrandbits(62)
+
+
+def for_pass(seeds: tuple[int, ...], number: int) -> tuple[int, ...]:
+    return tuple(derive_key(seed, number) for seed in seeds)
+
+
+def seed_chunk(seeds: tuple[int, ...], number: int) -> None:
+    """Before a stream gives the items of a batch."""
+    keys = [derive_key(seed, number) for seed in seeds]
+    seed_host(*keys)
+    seed_accelerator(keys[0])
 
 
 def are_the_whole_group(world_size: int) -> bool:

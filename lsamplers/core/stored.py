@@ -1,15 +1,22 @@
 """What every saved state has in common: plain values, a format version and a seal against damage."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lsamplers.core.errors import StateMismatchError
 
 FORMAT_VERSION = 2
+_FEW = 64
+_NUMPYS = (torch.float16, torch.float32, torch.float64)
+_PLAIN = {str, int, float, bool, type(None)}
 State = dict[str, Any]
 
 
@@ -24,7 +31,11 @@ def digest(value: Any) -> str:
 def _pieces(value: Any) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense()
-        value = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy()
+        value = (
+            (dense.float() if dense.dtype.is_floating_point and dense.dtype not in _NUMPYS else dense)
+            .resolve_conj()
+            .numpy()
+        )
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         array = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
         yield f"{array.dtype.str}{array.shape}".encode()
@@ -71,17 +82,47 @@ def saves_itself(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def compact(numbers: NDArray[Any]) -> torch.Tensor:
+    extent = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))
+    return torch.from_numpy(numbers.astype(np.int16 if extent < 2**15 else np.int32 if extent < 2**31 else np.int64))
+
+
 def pack(value: Any) -> Any:
-    """Copy somebody else's state, with NumPy values in a form that `weights_only=True` loads."""
+    """Copy somebody else's state, in a form that `weights_only=True` loads, and quickly."""
     if isinstance(value, np.ndarray | np.generic):
-        return {"__numpy__": value.dtype.str, "values": value.tolist(), "scalar": isinstance(value, np.generic)}
+        is_numeric = value.size > _FEW and value.dtype.kind in "biuf"
+        values = torch.from_numpy(np.array(value, order="C").view(np.uint8)) if is_numeric else value.tolist()
+        return {"__numpy__": value.dtype.str, "values": values, "scalar": isinstance(value, np.generic)}
+    if type(value) in (list, tuple) and len(value) > _FEW and set(map(type, value)) == {int}:
+        with suppress(OverflowError):
+            return {"__integers__": compact(np.array(value, np.int64)), "tuple": type(value) is tuple}
+    if type(value) in (set, frozenset, deque):
+        return {
+            "__collection__": type(value).__name__,
+            "items": pack(list(value)),
+            "most": getattr(value, "maxlen", None),
+        }
+    if isinstance(value, dict) and not all(key is None or type(key) in (str, int, float, bool) for key in value):
+        return {"__items__": [[pack(key), pack(item)] for key, item in value.items()]}
     return _map_nested(pack, value)
 
 
 def unpack(value: Any) -> Any:
-    if isinstance(value, dict) and "__numpy__" in value:
-        array = np.array(value["values"], value["__numpy__"])
+    tag = next(iter(value), None) if isinstance(value, dict) else None
+    if tag == "__numpy__":
+        if isinstance(value["values"], torch.Tensor):
+            return value["values"].cpu().numpy().view(value[tag]).copy()
+        array = np.array(value["values"], value[tag])
         return array[()] if value["scalar"] else array
+    if tag == "__integers__":
+        return (tuple if value["tuple"] else list)(value[tag].tolist())
+    if tag == "__collection__":
+        items = unpack(value["items"])
+        return (
+            deque(items, value["most"]) if value[tag] == "deque" else (set if value[tag] == "set" else frozenset)(items)
+        )
+    if tag == "__items__":
+        return {unpack(key): unpack(item) for key, item in value[tag]}
     return _map_nested(unpack, value)
 
 
@@ -90,4 +131,10 @@ def _map_nested(function: Any, value: Any) -> Any:
         return {key: function(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
         return type(value)(map(function, value))
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    return (
+        value.detach().clone()
+        if isinstance(value, torch.Tensor)
+        else value
+        if type(value) in _PLAIN
+        else deepcopy(value)
+    )

@@ -1,5 +1,6 @@
-"""Turning a plain DataLoader into a ResumableLoader that draws from the same samples in the same manner."""
+"""From whatever the user returned to a source. A DataLoader is read by position if that loses nothing."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,12 @@ from typing import Any
 from torch.utils import data
 
 from lsamplers.core.errors import length_of
+from lsamplers.core.objects import class_names
+from lsamplers.core.stored import saves_itself
+from lsamplers.loading.iterables import LoaderSource, ReplayedSource
 from lsamplers.loading.loader import ResumableLoader
+from lsamplers.loading.original import Original, batches_of, repeats_forever
+from lsamplers.loading.stateful import StatefulSource
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
 
@@ -22,18 +28,32 @@ class Surroundings:
     overfitting: bool = False
 
 
-def loader_arguments(loader: Any) -> dict[str, Any]:
-    """The arguments that build an equal loader. Raises `ValueError` if there are none."""
-    if not isinstance(loader, data.DataLoader):
-        raise ValueError(f"It is a {type(loader).__name__}, not a DataLoader, so its position cannot be known.")
-    for method in ("__iter__", "_get_iterator", "_index_sampler"):
-        if getattr(type(loader), method) is not getattr(data.DataLoader, method):
-            raise ValueError(f"{type(loader).__name__} has its own {method}, which would be lost.")
-    if type(loader).__len__ is not data.DataLoader.__len__ and length_of(loader) != _plain_length(loader):
-        raise ValueError(f"{type(loader).__name__} has its own __len__, which would be lost.")
+def _iterates_plainly(loader: Any) -> bool:
+    return all(getattr(type(loader), name) is getattr(data.DataLoader, name) for name in _ITERATION)
+
+
+def _only_buffers(loader: Any) -> bool:
+    """MONAI's, whose thread would draw from the global generators while the model does."""
+    context = class_names(loader.multiprocessing_context)
+    return (
+        type(loader).__name__ == "ThreadDataLoader" and loader.repeats == 1 and "_ProcessThreadContext" not in context
+    )
+
+
+_ITERATION = ("__iter__", "_get_iterator", "_index_sampler")
+# A DataLoader is adopted if any of these holds.
+_ADOPTABLE: list[Callable[[Any], bool]] = [_iterates_plainly, repeats_forever, _only_buffers]
+
+
+def loader_arguments(loader: Any) -> dict[str, Any] | None:
+    """The arguments that build an equal loader, if there are any."""
+    if not isinstance(loader, data.DataLoader) or not any(rule(loader) for rule in _ADOPTABLE):
+        return None
+    if isinstance(loader.dataset, data.IterDataPipe | data.MapDataPipe) or _has_own_length(loader):
+        return None
     arguments = {name: getattr(loader, name) for name in (*FETCH_OPTIONS, "dataset", "generator")}
-    arguments["in_order"] = getattr(loader, "in_order", True)
-    batches = loader.batch_sampler
+    arguments["persistent_workers"] |= repeats_forever(loader) and loader.num_workers > 0
+    batches = batches_of(loader)
     if isinstance(loader.dataset, data.IterableDataset):
         return {**arguments, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
     if batches is None:
@@ -43,10 +63,12 @@ def loader_arguments(loader: Any) -> dict[str, Any]:
     return {**arguments, "sampler": batches.sampler, "batch_size": batches.batch_size, "drop_last": batches.drop_last}
 
 
-def _plain_length(loader: Any) -> int | None:
+def _has_own_length(loader: Any) -> bool:
+    if type(loader).__len__ is data.DataLoader.__len__ or repeats_forever(loader):
+        return False
     with suppress(TypeError, NotImplementedError):
-        return data.DataLoader.__len__(loader)
-    return None
+        return length_of(loader) != data.DataLoader.__len__(loader)
+    return length_of(loader) is not None
 
 
 def given_sampler(arguments: dict[str, Any]) -> Any:
@@ -60,20 +82,45 @@ def splits_itself(sampler: Any, around: Surroundings) -> bool:
     )
 
 
-def adopt(loader: Any, around: Surroundings, **options: Any) -> ResumableLoader:
-    arguments = loader_arguments(loader)
+def adopt(loader: Any, around: Surroundings) -> ResumableLoader | None:
+    """A loader that draws from the same samples in the same manner, or None."""
+    if (arguments := loader_arguments(loader)) is None:
+        return None
     sampler = given_sampler(arguments)
     # The sampler that Lightning injects for training shuffles whatever the loader said, with one seed for all loaders.
     injected = around.injects_sampler and not around.overfitting and type(sampler) is data.SequentialSampler
-    if around.overfitting:
-        arguments = unshuffled(arguments)
-    elif injected:
-        arguments["sampler"] = data.RandomSampler(sampler.data_source)
-    adopted = ResumableLoader(**arguments, **options)
-    adopted.adopted_from = None if type(loader) is data.DataLoader else loader
-    adopted.source.shuffled_by_lightning = injected
-    adopted.source.splits_itself |= splits_itself(sampler, around)
+    try:
+        if around.overfitting:
+            arguments = unshuffled(arguments)
+        elif injected:
+            arguments["sampler"] = data.RandomSampler(sampler.data_source)
+        adopted = ResumableLoader(**arguments)
+    except ValueError:
+        if isinstance(sampler, ResumableSampler):
+            raise
+        return None  # it is too unusual, such as empty, to be read in any way but its own
+    source = adopted.source
+    source.shuffled_by_lightning = injected
+    source.splits_itself |= splits_itself(sampler, around)
+    replaced = around.overfitting or (around.injects_sampler and type(sampler) in _REPLACED_UNDER_DDP)
+    source.original = Original(loader, shows_sampler=not replaced, sampler=None if around.overfitting else sampler)
     return adopted
+
+
+_REPLACED_UNDER_DDP = (data.SequentialSampler, data.RandomSampler)
+
+
+def source_around(loader: Any) -> LoaderSource:
+    """For a loader that cannot be adopted."""
+    return StatefulSource(loader) if saves_itself(loader) else ReplayedSource(loader)
+
+
+def require_iterable(name: str, loader: Any) -> None:
+    if not (hasattr(type(loader), "__iter__") or hasattr(type(loader), "__getitem__")):
+        raise TypeError(
+            f"Loader {name!r} is a {type(loader).__name__}, which cannot be iterated. Return a DataLoader, or any "
+            "other iterable of batches."
+        )
 
 
 def unshuffled(arguments: dict[str, Any]) -> dict[str, Any]:

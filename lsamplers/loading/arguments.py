@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.utils import data
 
-from lsamplers.core.errors import flag, optional_count
+from lsamplers.core.errors import flag, length_of, optional_count
 from lsamplers.loading.cut_streams import CutStreamSource
+from lsamplers.loading.foreign import ForeignSource
 from lsamplers.loading.indexed import IndexedSource
 from lsamplers.loading.source import Source
 from lsamplers.loading.streams import StreamSource
@@ -58,8 +59,7 @@ class Arguments:
             raise ValueError("shuffle is True, but the sampler decides the order. Leave out one of them.")
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):
             raise ValueError(
-                "dataset is a DataPipe, which DataLoader shards and seeds in its own way. Use a Dataset or an "
-                "IterableDataset, or name the loader in unmanaged_loaders."
+                "dataset is a DataPipe, which DataLoader shards and seeds in its own way. Use a plain DataLoader."
             )
 
 
@@ -81,9 +81,10 @@ def _stream_source(arguments: Arguments, options: dict[str, Any]) -> Source:
 
 def _indexed_source(arguments: Arguments, options: dict[str, Any], pad: bool) -> Source:
     given, dataset = arguments.given, arguments.dataset
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+    if not hasattr(dataset, "__getitem__") or (given is None and length_of(dataset) is None):
         raise ValueError(
-            f"dataset must have __len__ and __getitem__, or be an IterableDataset, but is a {type(dataset).__name__}."
+            f"dataset must be an IterableDataset, or have __getitem__ and either __len__ or a sampler, but is a "
+            f"{type(dataset).__name__}."
         )
     if isinstance(given, StreamSampler):
         raise ValueError("sampler is a StreamSampler, but the dataset has indices. Use RandomSampler(epoch_size=...).")
@@ -96,14 +97,16 @@ def _indexed_source(arguments: Arguments, options: dict[str, Any], pad: bool) ->
             )
         given.pad &= pad
         given.drop_last |= arguments.drop_last
-        source = IndexedSource(dataset, options, given, arguments.collated)
+        source = _source_around(given, arguments, options)
+        source.counted = counted_by(given, dataset)
         source.asked_place = (given.rank, given.world_size) if given.place_is_explicit else None
         return source
 
-    batched = arguments.batch_sampler is not None if arguments.collated else None
+    # Without collation each item is one key, which may itself be a list of indices.
+    batched = arguments.batch_sampler is not None or not (arguments.collated or _yields_keys(given))
     sampler = translate(given, dataset, batched)
     batches = BatchSampler(sampler, _batch_size(arguments, sampler), arguments.drop_last, pad=pad)
-    source = IndexedSource(dataset, options, batches, arguments.collated)
+    source = _source_around(batches, arguments, options)
     source.single = not arguments.collated and not sampler.yields_batches
     source.watch, source.counted = watch_for(given, sampler), counted_by(given, dataset)
     if type(given) is data.DistributedSampler:
@@ -112,6 +115,17 @@ def _indexed_source(arguments: Arguments, options: dict[str, Any], pad: bool) ->
     elif isinstance(sampler, WrappedSampler):
         source.splits_itself = splits_by_rank(sampler.sampler)
     return source
+
+
+def _yields_keys(sampler: Any) -> bool:
+    """Unless it is known to yield lists, which are cheaper to store."""
+    first = sampler[0] if isinstance(sampler, list) and sampler else None
+    return not (isinstance(sampler, data.BatchSampler) or isinstance(first, list))
+
+
+def _source_around(batches: BatchSampler, arguments: Arguments, options: dict[str, Any]) -> IndexedSource:
+    kind = ForeignSource if isinstance(batches.sampler, WrappedSampler) else IndexedSource
+    return kind(arguments.dataset, options, batches, arguments.collated)
 
 
 def _batch_size(arguments: Arguments, sampler: ResumableSampler) -> int | None:

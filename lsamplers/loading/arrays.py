@@ -32,6 +32,8 @@ class ArrayDataset(Dataset[dict[str, Any]]):
 
 def gatherer(dataset: Any) -> Gather | None:
     """A function from indices to exactly what the default collate would give, if the dataset allows one."""
+    if _is_plain_tensor(dataset) or type(dataset) in (np.ndarray, np.memmap):
+        return _column_gatherer(dataset) if dataset.ndim else None
     if _reads_like(dataset, TensorDataset):
         tensors = dataset.tensors
         if all(map(_is_plain_tensor, tensors)):

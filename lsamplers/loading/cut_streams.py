@@ -6,7 +6,9 @@ from typing import Any
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.seeds import seed_globals
 from lsamplers.core.stored import State
-from lsamplers.loading.streams import END, Place, StreamSource
+from lsamplers.loading.stream_passes import END
+from lsamplers.loading.stream_worker import Collate
+from lsamplers.loading.streams import StreamSource
 from lsamplers.loading.workers import pinned
 from lsamplers.samplers.families.stream import StreamSampler
 
@@ -15,6 +17,7 @@ class CutStreamSource(StreamSource):
     kind = "cut stream"
     ends_with_shortest = collates_in_workers = False
     sampler: StreamSampler
+    _collating: Collate | None = None
 
     def batches_done(self) -> int:
         return -(-self.position.cursor // self._chunk)
@@ -37,20 +40,28 @@ class CutStreamSource(StreamSource):
 
     def _cut_batch(self, size: int) -> Any:
         items: list[Any] = []
+        self._place = self._started()
         while len(items) < size:
             if (item := self._advance()) is not END:
                 items.append(item)
             elif self._place.slot:
                 self._place = self._start_of(self._place.passes + 1)
+                self._place = self._started()
             else:
                 raise ValueError(f"dataset is empty: the stream gave no item on rank {self.rank}. Give each rank some.")
+        key = derive_key(self.seed_for_fetches(), "collate", self.position.epoch, self.position.cursor)
         if self.replay_rng:
-            seed_globals(derive_key(self.seed_for_fetches(), "collate", self.position.epoch, self.position.cursor))
-        batch = self._collate()(items)
+            seed_globals(key)
+        self._collating = self._collating or self._collate()
+        batch = self._collating(items, key + self.rank if self.replay_rng else None)
         return pinned(batch) if self.options["pin_memory"] else batch
 
-    def _started(self) -> Place:
-        return self._place
+    def close(self) -> None:
+        super().close()
+        self._collating = None
+
+    def _is_in_another_pass(self) -> bool:
+        return False
 
     def _describe(self) -> State:
         return {**super()._describe(), "sampler": self.sampler.state_dict()}

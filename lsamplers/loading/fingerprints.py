@@ -8,30 +8,44 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lsamplers.core.errors import RESTART, StateMismatchError
+from lsamplers.core.contents import content_digest
+from lsamplers.core.errors import MAX_SIZE, RESTART, StateMismatchError, length_of
 from lsamplers.core.stored import digest
 from lsamplers.samplers.columns import Array, as_array, as_indices
 
 _SELECTION_NAMES = ("indices", "indexes", "idxs", "idx", "ids")
 
 
+def size_of(dataset: Any) -> int:
+    """One without a length has whatever its sampler asks for."""
+    return MAX_SIZE if (length := length_of(dataset)) is None else length
+
+
 def fingerprint(dataset: Any) -> str:
     """A digest of the selections and parts that make up a dataset. No sample is read."""
-    return digest(_make_up(dataset, set()))
+    return digest(_make_up(dataset, set(), {}))
 
 
-def _make_up(dataset: Any, seen: set[int]) -> Any:
-    if id(dataset) in seen:
+def _make_up(dataset: Any, above: set[int], known: dict[int, Any]) -> Any:
+    if id(dataset) in above:
         return None
-    seen = seen | {id(dataset)}
+    above = above | {id(dataset)}
     if isinstance(dataset, Subset):
         chosen = dataset.indices
-        return [chosen if isinstance(chosen, range) else as_indices(chosen), _make_up(dataset.dataset, seen)]
+        if id(chosen) not in known:  # many subsets may share one split
+            known[id(chosen)] = chosen if isinstance(chosen, range) else _as_selection(chosen)
+        return [known[id(chosen)], _make_up(dataset.dataset, above, known)]
     if isinstance(dataset, ConcatDataset):
-        return [dataset.cumulative_sizes, [_make_up(part, seen) for part in dataset.datasets]]
-    if hasattr(dataset, "column_names") and getattr(dataset, "_indices", None) is not None:
+        return [dataset.cumulative_sizes, [_make_up(part, above, known) for part in dataset.datasets]]
+    if hasattr(type(dataset), "column_names") and getattr(dataset, "_indices", None) is not None:
         return np.asarray(dataset._indices.column(0), np.int64)  # a Hugging Face selection or split
-    return [found for value in _inside(dataset) if (found := _make_up(value, seen)) is not None] or None
+    return [found for value in _inside(dataset) if (found := _make_up(value, above, known)) is not None] or None
+
+
+def _as_selection(indices: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        return as_indices(indices)
+    return content_digest(indices)  # keys of another type
 
 
 def _inside(dataset: Any) -> list[Any]:
@@ -54,17 +68,17 @@ def _selections(dataset: Any, seen: set[int]) -> Iterator[Array]:
         if name.lstrip("_") in _SELECTION_NAMES and isinstance(values, list | tuple | np.ndarray | torch.Tensor):
             with suppress(ValueError, TypeError, OverflowError):  # it holds something else
                 array = as_indices(values) if isinstance(values, list) else as_array(values)
-                if array.dtype.kind in "iu" and array.shape == (len(dataset),):
+                if array.dtype.kind in "iu" and array.shape == (size_of(dataset),):
                     yield array.astype(np.int64, copy=False)
     for inner in _inside(dataset):
         if id(inner) not in seen:
             yield from _selections(inner, seen)
 
 
-def require_same_samples(dataset: Any, parts: str, saved: Mapping[str, Any]) -> None:
+def require_same_samples(dataset: Any, parts: str, saved: Mapping[str, Any], compares_parts: bool) -> None:
     """For a dataset of the saved length, whose fingerprint is `parts`."""
-    other = f"The dataset has {len(dataset):,} samples as before, but other"
-    if parts != saved["parts"]:
+    other = f"The dataset has {size_of(dataset):,} samples as before, but other"
+    if parts != saved["parts"] and compares_parts:
         raise StateMismatchError(
             f"{other} Subset indices or ConcatDataset parts (digest {saved['parts']}, now {parts}). "
             f"Give random_split a seeded generator, {RESTART}"

@@ -1,32 +1,27 @@
-"""Reading a map-style dataset."""
+"""A map-style dataset's order: how it follows changes, is saved, and is continued by position."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch.utils.data import default_collate
+from torch.utils.data import DistributedSampler
 
 from lsamplers.core import group
 from lsamplers.core.errors import RESTART, StateMismatchError
-from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State
-from lsamplers.loading.arrays import gatherer
 from lsamplers.loading.datasets import SampledDataset
-from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples
+from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples, size_of
+from lsamplers.loading.indexed_reading import IndexedReading
+from lsamplers.loading.original import SAMPLER_SETTINGS
 from lsamplers.loading.source import Source
-from lsamplers.loading.translation import Watch, weighted_epoch_size
-from lsamplers.loading.workers import Seeded, Workers, seed_for
+from lsamplers.loading.translation import Watch, settings_of, weighted_epoch_size
 from lsamplers.samplers import moves
 from lsamplers.samplers import state as sampler_state
-from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler
 from lsamplers.samplers.families.mixture import MixtureSampler
 from lsamplers.samplers.families.weighted import WeightedSampler
-from lsamplers.samplers.families.wrapped import WrappedSampler
-from lsamplers.samplers.order import as_lists
 from lsamplers.samplers.sharding import Tail
 
 S = TypeVar("S", bound="IndexedSource")
@@ -40,16 +35,14 @@ class Start(NamedTuple):
     cursor: int = 0
 
 
-class IndexedSource(Source):
+class IndexedSource(IndexedReading):
     kind = "indexed"
-    sampler: ResumableSampler
 
     def __init__(self, dataset: Any, options: dict[str, Any], batches: BatchSampler, collated: bool) -> None:
-        super().__init__(dataset, options, batches.sampler)
-        self.batches = batches
-        self.collated = collated  # False with batch_size=None, where the dataset gets the sampler's items as they are
+        super().__init__(dataset, options, batches, collated)
         self.can_be_recut = collated
-        self.single = False  # those items are single indices
+        self._is_redrawn = False  # its Subset indices have changed while running, so they are no fixed split
+        self._told_epoch: int | None = None  # what the user's DistributedSampler was last told
         self.watch: Watch | None = None
         self.counted: Any = None
         self._built_batch_size = self._cut_batch_size = batches.batch_size
@@ -72,7 +65,7 @@ class IndexedSource(Source):
     def repeats_when_short(self) -> bool:
         return self.batches.pad and not self.batches.drop_last
 
-    def length(self) -> int:
+    def length(self) -> int | None:
         return len(self.batches)
 
     def batches_done(self) -> int:
@@ -80,7 +73,7 @@ class IndexedSource(Source):
         return len(self.batches) - self.batches.steps_left(cursor) if cursor else 0
 
     def was_resized(self) -> bool:
-        return self._data is None or self._data[0] != len(self.dataset)
+        return self._data is None or self._data[0] != size_of(self.dataset)
 
     def looks_changed(self) -> bool:
         """A quick test for whether `refresh` could change the order."""
@@ -89,15 +82,19 @@ class IndexedSource(Source):
 
     def refresh(self, force: bool = False) -> None:
         sampler = self.sampler
+        if self.original is not None and not self.position.has_begun and not self.is_mark:
+            force |= self._follow_settings(self.original.changes())
         if self.watch is not None:
             self._follow(self.watch)
         if force or self._data is None or not self.position.has_begun:
-            if not len(self.dataset):
+            if not size_of(self.dataset):
                 raise ValueError("dataset is empty: its length is 0. Give the loader at least one sample.")
-            data = len(self.dataset), fingerprint(self.dataset)
+            data = size_of(self.dataset), fingerprint(self.dataset)
             moves.attach(sampler, SampledDataset(self.dataset, self.counted), reread=force or data != self._data)
             if data != self._data:
                 self.close()  # persistent ones hold the old data
+                self._witness = self._to_check = None
+            self._is_redrawn |= self._data is not None and data != self._data and data[0] == self._data[0]
             self._data = data
             if self._own_indices is not None and self._own_indices != own_indices(self.dataset):
                 self._own_indices = None
@@ -105,6 +102,17 @@ class IndexedSource(Source):
                 self.batches.use_batch_size(self.batches.next_batch_size)
         if self._cut_batch_size != self.batch_size:
             self._mark_new_cut()
+
+    def _follow_settings(self, changed: State) -> bool:
+        """Of the user's DataLoader. Returns whether the order has to be prepared anew."""
+        self.follow_options(changed)
+        self.batches.drop_last = changed.get("drop_last", self.batches.drop_last)
+        if "batch_size" in changed:
+            self.batch_size = changed["batch_size"]
+        if self.original is None or not changed.keys() & SAMPLER_SETTINGS:
+            return False
+        vars(self.sampler).update(settings_of(self.original.sampler))
+        return True
 
     def _follow(self, watch: Watch) -> None:
         now = watch.look()
@@ -118,18 +126,32 @@ class IndexedSource(Source):
         self._cut_batch_size = self.batch_size
         self._cut_since = Start(self.sampler.epoch, self.batches_done(), self.sampler.cursor)
 
+    def announce(self, epoch: int) -> None:
+        super().announce(epoch)
+        if self.original is not None and type(self.original.sampler) is DistributedSampler:
+            self.original.sampler.set_epoch(epoch)
+            self._told_epoch = epoch
+
+    def _order_epoch(self) -> int:
+        """A hook may have called `set_epoch` on the user's DistributedSampler."""
+        told = None if self._told_epoch is None or self.original is None else self.original.sampler.epoch
+        return self.position.epoch if told is None or told == self._told_epoch else int(told)
+
     def open(self, name: str, together: bool) -> None:
         shared = together and not self.per_rank
-        if isinstance(self.sampler, WrappedSampler):
-            self.sampler.share_draw(group.from_first if shared else lambda draw: draw)
+        self._draw(shared)
         if shared:
             self._require_agreement(name)
+        self._look_at_data(shared)
+
+    def _draw(self, shared: bool) -> None:
+        """For the rare order that cannot be computed."""
 
     def _require_agreement(self, name: str) -> None:
         sampler = self.sampler.state_dict()
         order = sampler["permutation"]
         facts = {
-            "the dataset's length": len(self.dataset),
+            "the dataset's length": size_of(self.dataset),
             "the digest of the Subset indices or ConcatDataset parts": self._data and self._data[1],
             "the digest of the dataset's own indices": self._own_indices,
             "the sampler": sampler["sampler"],
@@ -143,49 +165,6 @@ class IndexedSource(Source):
             "the position (epoch, cursor)": (self.sampler.epoch, self.sampler.cursor),
         }
         group.require_agreement(name, facts)
-
-    # Reading
-
-    def read(self) -> Iterator[Any]:
-        sampler, epoch = self.sampler, self.sampler.epoch
-        while sampler.epoch == epoch and self.batches.steps_left(sampler.cursor):
-            for cursor, batch in self._fetch(copy(self.batches)):
-                self.position.move_to(epoch, cursor)
-                yield batch
-                if sampler.cursor != cursor or sampler.epoch != epoch:
-                    break  # moved from outside, so what was prefetched is of no use
-
-    def _fetch(self, plan: BatchSampler) -> Iterator[tuple[int, Any]]:
-        options = self.options
-        plain = self.collated and options["collate_fn"] is default_collate and not options["pin_memory"]
-        # A foreign order may hold negative indices, which only the dataset itself understands.
-        plain = plain and not any(order.min(initial=0) < 0 for order in self._foreign_indices())
-        if plain and (gather := gatherer(self.dataset)):
-            for block, cursor, stride in plan.blocks_from(plan.cursor):
-                for rows in block:
-                    cursor += stride
-                    yield cursor, gather(rows)
-            return
-        cursors: deque[int] = deque()
-        key = derive_key(self.seed_for_fetches(), "fetch", plan.epoch, self.rank)
-        if self._workers is None:
-            self._workers = Workers(self.dataset, self.collated, options, self.position.is_lent)
-        for batch in self._workers.fetch(self._requests(plan, key, cursors), derive_key(key, "workers", plan.cursor)):
-            yield cursors.popleft(), batch
-
-    def _foreign_indices(self) -> list[Any]:
-        if isinstance(self.sampler, WrappedSampler):
-            return [self.sampler.permutation()]
-        return [self.sampler.columns["indices"]] if "indices" in self.sampler.columns else []
-
-    def _requests(self, plan: BatchSampler, key: int, cursors: deque[int]) -> Iterator[Any]:
-        seed = Seeded if self.options["num_workers"] else seed_for
-        for block, cursor, stride in plan.blocks_from(plan.cursor):
-            for indices in as_lists(block):
-                cursor += stride
-                cursors.append(cursor)
-                request = indices[0] if self.single else indices
-                yield seed(request, derive_key(key, cursor)) if self.replay_rng else request
 
     def skip(self, batches: int) -> int:
         batches = min(batches, self.batches.steps_left(self.position.cursor))
@@ -202,9 +181,7 @@ class IndexedSource(Source):
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         sampler, since = self.sampler, self._cut_since
         changing = self.position.changes.reset is not None or self.batches.next_batch_size != self.batch_size
-        if isinstance(sampler, WrappedSampler) and epoch != sampler.epoch:
-            reason = f"a wrapped sampler's order is kept only for its present epoch, {sampler.epoch}"
-        elif epoch < sampler.ordered_since:
+        if epoch < sampler.ordered_since:
             reason = f"the size, the arrays or a mixture's positions changed at epoch {sampler.ordered_since}"
         elif (epoch, batch) < since[:2]:
             reason = f"the batch size or the ranks were different before batch {since.batch} of epoch {since.epoch}"
@@ -212,10 +189,11 @@ class IndexedSource(Source):
             reason = "a change is waiting for the next epoch"
         elif epoch > sampler.epoch and isinstance(sampler, MixtureSampler) and self._may_end_early():
             reason = "a mixture carries on from wherever this epoch ends"
-        elif batch >= self.length():
+        elif batch >= len(self.batches):
             reason = f"an epoch has {self.length()} batches"
         else:
             start = since if epoch == since.epoch else Start()
+            epoch = self._order_epoch() if epoch == sampler.epoch else epoch
             return self.batches.batch_at(epoch, self.batches.advance(start.cursor, batch - start.batch))
         raise ValueError(f"Batch {batch} of epoch {epoch} cannot be computed: {reason}.")
 
@@ -232,19 +210,22 @@ class IndexedSource(Source):
 
     def _describe(self) -> State:
         length, parts = self._data or (None, None)
-        grown = [len(self.dataset), fingerprint(self.dataset)] if len(self.dataset) > (length or 0) else None
+        grown = [size_of(self.dataset), fingerprint(self.dataset)] if size_of(self.dataset) > (length or 0) else None
+        data = {"length": length, "parts": parts, "grown": grown}
         return {
             "sampler": self.sampler.state_dict(),
             "batches": self.length() if self.position.has_begun else None,
             "built_batch_size": self._built_batch_size,
             "next_batch_size": self.batches.next_batch_size,
             "cut_since": list(self._cut_since),
-            "dataset": {"length": length, "parts": parts, "grown": grown, "own_indices": self._own_indices},
+            "dataset": {**data, "own_indices": self._own_indices, "redrawn": self._is_redrawn},
+            "original": None if self.original is None else self.original.save(),
+            **self._describe_reading(),
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
         saved, data = state["sampler"], state["dataset"]
-        now = len(self.dataset), fingerprint(self.dataset)
+        now = size_of(self.dataset), fingerprint(self.dataset)
         finished = saved["cursor"] and state["batch"] == state["batches"]
         inside = not finished and saved["cursor"] not in (0, saved["length"])
         grown_early = state["batches"] is not None and list(now) == data["grown"]
@@ -254,7 +235,10 @@ class IndexedSource(Source):
                 f"the dataset now has {now[0]:,}. Restore the dataset, {RESTART}"
             )
         if now[0] == data["length"]:
-            require_same_samples(self.dataset, now[1], data)
+            require_same_samples(self.dataset, now[1], data, state["batches"] is not None or not data.get("redrawn"))
+        if self.original is not None and state.get("original"):
+            self.original.load(state["original"])
+            self._data = None if self._follow_settings(self.original.changes()) else self._data
 
         plan = copy(self.batches)
         sampled = SampledDataset(self.dataset, self.counted, saved["dataset_size"] if grown_early else None)
@@ -278,6 +262,8 @@ class IndexedSource(Source):
         self.batches.use_batch_size(plan.batch_size)
         self._data = (data["length"], data["parts"]) if grown_early else now
         self._own_indices = data.get("own_indices") if now[0] == data["length"] else None
+        self._is_redrawn = data.get("redrawn", False)
+        self._load_reading(state, is_same_data=self._data == (data["length"], data["parts"]))
         if self.watch is not None:
             waiting = self.position.changes.reset
             self.watch = self.watch.showing(
@@ -304,6 +290,7 @@ class IndexedSource(Source):
             self._restart(state)
             return
         sampler_state.restart(self.sampler, state["sampler"], keep_reset=True)
+        self._origins = state.get("generators")
         if state["built_batch_size"] == self._built_batch_size and state["next_batch_size"] != self._built_batch_size:
             self.batches.use_batch_size(state["next_batch_size"])
         if (state["batch_size"], state["world_size"]) == (self.batch_size, self.world_size):

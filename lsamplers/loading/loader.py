@@ -15,7 +15,7 @@ from lsamplers.loading import side_by_side
 from lsamplers.loading.arguments import Arguments, source_for
 from lsamplers.loading.indexed import IndexedSource
 from lsamplers.loading.streams import StreamSource
-from lsamplers.loading.workers import FETCH_OPTIONS
+from lsamplers.loading.workers import FETCH_OPTIONS, with_defaults
 from lsamplers.samplers.batch import BatchSampler, agree_without_group
 
 STATE_FOLLOWS = ContextVar("STATE_FOLLOWS", default=False)
@@ -78,7 +78,7 @@ class ResumableLoader:
         self.on_mismatch, self.trust_stream_state = on_mismatch, trust_stream_state
         self.generator = generator or getattr(arguments.given, "generator", None)
         self.seed = None if seed is None else seeds.read_seed(seed)
-        self.adopted_from: Any = None
+        self._given = {"sampler": sampler, "batch_sampler": batch_sampler}
         self.trainer_place: tuple[int, int] | None = None  # its rank and world size
         self._step_seeds = [torch.initial_seed()]
         self._seeds_agreed = False
@@ -110,7 +110,6 @@ class ResumableLoader:
     # What DataLoader shows
 
     dataset = property(lambda self: self.source.dataset)
-    sampler = property(lambda self: self.source.sampler)
     rank = property(lambda self: self.source.rank)
     world_size = property(lambda self: self.source.world_size)
     replay_rng = property(lambda self: self.source.replay_rng)
@@ -120,8 +119,28 @@ class ResumableLoader:
         return self.source.position.epoch + (self._was_left_at_its_end() and not self._loops)
 
     @property
-    def batch_sampler(self) -> BatchSampler | None:
+    def batches(self) -> BatchSampler | None:
+        """How our sampler is cut."""
         return self.source.batches if isinstance(self.source, IndexedSource) else None
+
+    @property
+    def sampler(self) -> Any:
+        """Under a Trainer, the one that the user passed."""
+        return self._shown("sampler", self.source.sampler)
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self._shown("batch_sampler", self.batches)
+
+    def _shown(self, name: str, ours: Any) -> Any:
+        original = self.source.original
+        if original is not None and original.shows_sampler:
+            return getattr(original.loader, name)
+        return (
+            ours
+            if self.trainer_place is None or original is not None or self._given[name] is None
+            else self._given[name]
+        )
 
     @property
     def batch_size(self) -> int | None:
@@ -149,7 +168,7 @@ class ResumableLoader:
 
     @property
     def trust_stream_state(self) -> bool:
-        return isinstance(self.source, StreamSource) and self.source.stateful
+        return isinstance(self.source, StreamSource) and self.source.own_state is not None
 
     @trust_stream_state.setter
     def trust_stream_state(self, value: bool) -> None:
@@ -160,23 +179,31 @@ class ResumableLoader:
     def __getattr__(self, name: str) -> Any:
         if name in FETCH_OPTIONS:
             return self.source.options[name]
-        if not name.startswith("_") and hasattr(original := vars(self).get("adopted_from"), name):
+        if not name.startswith("_") and hasattr(original := self._original(), name):
             return getattr(original, name)  # what a subclass of DataLoader added
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in FETCH_OPTIONS:
-            self.source.close()
-            self.source.options = {**self.source.options, name: value}
-        else:
+        original = self._original()
+        if original is not None and not (hasattr(type(self), name) or name in vars(self)):
+            setattr(original, name, value)  # its source follows that, from the next epoch on
+        if name in FETCH_OPTIONS and not self.source.position.is_open:
+            self.source.follow_options({name: value})
+        elif name in FETCH_OPTIONS:
+            self.source.options = with_defaults({**self.source.options, name: value})
+        elif original is None or hasattr(type(self), name) or name in vars(self):
             super().__setattr__(name, value)
+
+    def _original(self) -> Any:
+        original = getattr(vars(self).get("source"), "original", None)
+        return original and original.loader
 
     def __len__(self) -> int:
         if not self.source.position.is_lent:
             self.source.take_place(self.trainer_place)
             self._notice_changes()
         if (length := self.source.length()) is None:
-            raise TypeError("This loader has no length, because its stream has none.")
+            raise TypeError("This loader has no length, because its stream or sampler has none.")
         return length
 
     def _notice_changes(self) -> None:

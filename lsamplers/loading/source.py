@@ -12,7 +12,8 @@ from lsamplers.core import group
 from lsamplers.core.errors import StateMismatchError
 from lsamplers.core.stored import State
 from lsamplers.loading import state as loader_state
-from lsamplers.loading.workers import Workers
+from lsamplers.loading.original import Original
+from lsamplers.loading.workers import FETCH_OPTIONS, Workers, with_defaults
 from lsamplers.samplers import moves
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.position import Position
@@ -37,6 +38,8 @@ class Source(ABC):
     """Whether ranks have to tell each other that their data has run out."""
     loads_freely = True
     """Whether a state may be loaded early and again, because that does nothing to the user's objects."""
+    levels_ranks = True
+    """Whether ranks whose lengths differ are given equally many steps."""
     can_be_recut = False
     """Whether `batch_size` may be set."""
     batch_size: Any = None
@@ -54,6 +57,11 @@ class Source(ABC):
         self.fetch_seed: int | None = None  # None follows the order's
         self.fetch_seed_is_explicit = False
         self.repeated_skips = 0  # batches already skipped by a hook that a resume is running again
+        self.original: Original | None = None  # the DataLoader that it was adopted from
+        self.outlives_reloads = False  # the user's objects were there before the loaders were asked for
+        self.is_resumed = False  # it was built for a resume
+        self.is_shielded = False  # its workers outlast a signal to the whole job, though no Trainer moves it
+        self.is_mark = False
         self._seed = torch.initial_seed()  # where no sampler holds it
         self._workers: Workers | None = None
 
@@ -91,6 +99,23 @@ class Source(ABC):
     def refresh(self, force: bool = False) -> None:  # noqa: B027 (optional)
         """Take note of what the user has changed. Only a pass that has not begun is affected."""
 
+    def announce(self, epoch: int) -> None:  # noqa: B027 (optional)
+        """A Trainer's epoch is about to start, and its hooks come next. Lightning would call `set_epoch` now."""
+
+    def catch_up(self) -> Iterator[None]:
+        """Replay to a loaded position, with a turn for the caller on the way. `read` does so by itself."""
+        return iter(())
+
+    def users_objects(self) -> list[Any]:
+        """Those whose state it saves."""
+        return []
+
+    def _end_pass(self) -> None:  # noqa: B027 (optional)
+        """Called before the position leaves a pass."""
+
+    def _require_place(self, state: Mapping[str, Any]) -> None:
+        loader_state.require_same_place(state, self.rank if self.per_rank else None, self.world_size)
+
     def open(self, name: str, together: bool) -> None:  # noqa: B027 (optional)
         """Get ready to read a pass. `together` says that every process is making this call."""
 
@@ -98,7 +123,13 @@ class Source(ABC):
         """Whether it may begin its pass again while another rank has more data."""
         return False
 
+    def next_pass(self) -> None:
+        """Start over in a new order, leaving any waiting reset for the epoch's end."""
+        self._end_pass()
+        self.position.move_to(self.position.epoch + 1, 0)
+
     def finish_epoch(self) -> None:
+        self._end_pass()
         if self.sampler is None:
             self.position.move_to(self.position.epoch + 1, 0)
         else:
@@ -127,7 +158,7 @@ class Source(ABC):
     def mark(self: S) -> S:
         """A copy that stands still and has no workers. It is cheap; the costly work waits for its `state`."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _workers=None)
+        vars(twin).update(vars(self), _workers=None, is_mark=True)
         twin.sampler = None if self.sampler is None else moves.trial_copy(self.sampler)
         twin.position = self.position.copy() if twin.sampler is None else moves.position_of(twin.sampler)
         return twin
@@ -153,6 +184,12 @@ class Source(ABC):
         elif not self.fetch_seed_is_explicit:
             self._seed = seed
 
+    def follow_options(self, changed: State) -> None:
+        """Fetch with those of these settings that are options of DataLoader."""
+        if options := {name: value for name, value in changed.items() if name in FETCH_OPTIONS}:
+            self.close()
+            self.options = with_defaults({**self.options, **options})
+
     def seed_for_fetches(self) -> int:
         return self.seed if self.fetch_seed is None else self.fetch_seed
 
@@ -165,7 +202,7 @@ class Source(ABC):
     def look(self) -> Iterator[Any]:
         """This pass from its start, for somebody other than the training loop. Nothing is moved or seeded."""
         twin = self.mark()
-        twin.replay_rng = False
+        twin.replay_rng = twin.is_mark = False
         twin.position.move_to(twin.position.epoch, 0)
         try:
             yield from twin.read()
@@ -194,8 +231,8 @@ class Source(ABC):
             if reloaded:
                 self._take_over(state)
             else:
-                loader_state.require_same_place(state, self.rank if self.per_rank else None, self.world_size)
                 loader_state.require_kind(state, self.kind)
+                self._require_place(state)
                 self._load(state)
         except StateMismatchError as error:
             if self.on_mismatch != "restart":

@@ -1,21 +1,24 @@
 """A stream, served chunk by chunk on request, in a worker or in the main process.
 
-To the DataLoader this is a map-style dataset. It deals requests to the workers in turn, just as it would deal a
-stream's batches, and the requests carry what a worker needs to know, even a persistent one.
+The DataLoader deals requests to the workers in turn, just as it would deal a stream's batches, and the requests carry
+what a worker needs to know, even a persistent one.
 """
 
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import get_worker_info
 
+from lsamplers.core import generators, seeds
+from lsamplers.core.attributes import Attributes
+from lsamplers.core.contents import Digest, digest_of, glimpse, is_witnessed
 from lsamplers.core.permutation import derive_key
-from lsamplers.core.seeds import seed_accelerator, seed_host
 from lsamplers.core.stored import digest, pack, unpack
+from lsamplers.loading.index_worker import SeededFetch
+from lsamplers.loading.workers import Server
+
+STREAMS = frozenset({"IterableDataset"})
 
 
 class Opening(NamedTuple):
@@ -32,30 +35,73 @@ class Request(NamedTuple):
     count: int  # type: ignore[assignment]
     deliver: bool = False
     want_state: bool = False  # after this chunk
+    witnessed: int | None = None  # a chunk to glimpse, though it is not delivered
     opening: Opening | None = None
 
 
 class Reply(NamedTuple):
     filled: bool
-    content: Any
-    state: Any
-    first_digest: str | None
+    content: Any = None
+    state: Any = None
+    first_digest: str | None = None
+    witness: Any = None
 
 
-class StreamServer(Dataset[Reply]):
-    def __init__(self, dataset: Any, chunk: int, finish: Callable[[list[Any]], Any] | None, drop_last: bool) -> None:
-        self.dataset, self.chunk, self.finish, self.drop_last = dataset, chunk, finish, drop_last
-        self.replay_rng, self.stateful = True, False
-        self.start_worker: Callable[[int], None] | None = None
+class OwnState:
+    """A stream's own `state_dict`, and beside it the generators that it may have forgotten."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._generators = generators.find(dataset)
+
+    def save(self) -> Any:
+        own, states = pack(self._dataset.state_dict()), generators.states_of(self._generators)
+        return {"__own__": own, "generators": pack(states)} if states else own
+
+    def load(self, saved: Any) -> None:
+        has_both = isinstance(saved, dict) and "__own__" in saved
+        self._dataset.load_state_dict(unpack(saved["__own__"] if has_both else saved))
+        generators.restore(self._generators, unpack(saved["generators"]) if has_both else {})
+
+    def begin_pass_from(self, saved: Any) -> None:
+        if saved is not None:
+            self.load(saved)
+        if getattr(self._dataset, "_starting_state_dict", None) is not None:
+            self._dataset._starting_state_dict = None  # Hugging Face would skip to a loaded position in every pass
+
+
+class Collate:
+    """A replay does not collate, so the function's private generators are seeded for each batch."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any], origins: Mapping[str, int]) -> None:
+        self._collate, self._origins = collate, origins
+        self._seeded: SeededFetch | None = None
+
+    def __call__(self, items: list[Any], key: int | None) -> Any:
+        if key is None:
+            return self._collate(items)
+        if self._seeded is None:
+            self._seeded = SeededFetch([self._collate], self._origins, STREAMS, with_globals=False)
+        return self._seeded(key, self._collate, items)
+
+
+class StreamServer(Server):
+    def __init__(self, dataset: Any, chunk: int, collate: Collate | None, memory: OwnState | Attributes | None) -> None:
+        self.dataset, self.chunk, self._collate, self._memory = dataset, chunk, collate, memory
+        self.replay_rng, self.drop_last, self.rank = True, False, 0
         self._worker_seeds: tuple[int, ...] = ()
         self._seeds: tuple[int, ...] = ()
+        self._collate_key = 0
         self._items: Iterator[Any] = iter(())
+
+    def start_in_worker(self) -> None:
+        self._worker_seeds = seeds.of_worker()
 
     def __getitem__(self, request: Request) -> Reply:
         if request.opening is not None:
-            return Reply(False, None, self._open(request.opening), None)
+            return Reply(False, state=self._open(request.opening))
         items: list[Any] = []
-        first_digest = None
+        first_digest = witness = None
         for number in range(request.first, request.first + request.count):
             self._seed(number)
             items = list(islice(self._items, self.chunk))
@@ -63,25 +109,34 @@ class StreamServer(Dataset[Reply]):
                 self._items = iter(())
             if number == 0:
                 first_digest = digest(items)
+            if number == request.witnessed or (request.deliver and is_witnessed(number)):
+                witness = Digest(digest_of(glimpse(items))) if self._worker_seeds else glimpse(items)
         if not request.deliver:
-            return Reply(bool(items), None, None, first_digest)
+            return Reply(bool(items), None, self._state() if request.want_state else None, first_digest, witness)
         if len(items) < (self.chunk if self.drop_last else 1):
             return Reply(False, None, self._state(), first_digest)  # from which the next pass begins
         state = self._state() if request.want_state and len(items) == self.chunk else None
-        return Reply(True, items if self.finish is None else self.finish(items), state, first_digest)
+        key = self._collate_key + request.first if self.replay_rng else None
+        return Reply(True, items if self._collate is None else self._collate(items, key), state, first_digest, witness)
 
     def _state(self) -> Any:
-        return pack(self.dataset.state_dict()) if self.stateful else None
+        if isinstance(self._memory, Attributes):
+            return self._memory.save() or None
+        return self._memory and self._memory.save()
 
     def _open(self, opening: Opening) -> Any:
         """Returns the dataset's state, if this is the start of the pass."""
-        if opening.from_start:
-            begin_pass_from(self.dataset, opening.state)
-        self._seeds = tuple(derive_key(seed, opening.number) for seed in self._worker_seeds or (opening.seed,) * 3)
-        if self.finish is None and hasattr(self.dataset, "set_epoch"):
+        memory = self._memory
+        if isinstance(memory, OwnState) and opening.from_start:
+            memory.begin_pass_from(opening.state)
+        elif isinstance(memory, Attributes):
+            memory.load(opening.state or {})
+        self._seeds = seeds.for_pass(self._worker_seeds or (opening.seed,) * 3, opening.number)
+        self._collate_key = derive_key(opening.seed, opening.number, self.rank, getattr(get_worker_info(), "id", 0))
+        if self._collate is None and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(opening.number)  # passes are not epochs here, so the user cannot
-        if not opening.from_start:
-            self.dataset.load_state_dict(unpack(opening.state))
+        if memory is not None and not opening.from_start:
+            memory.load(opening.state)
         state = self._state() if opening.from_start else None
         self._seed(-1)
         self._items = iter(self.dataset)
@@ -89,31 +144,4 @@ class StreamServer(Dataset[Reply]):
 
     def _seed(self, number: int) -> None:
         if self.replay_rng:
-            keys = [derive_key(seed, number) for seed in self._seeds]
-            seed_host(*keys)
-            seed_accelerator(keys[0])
-
-
-def begin_pass_from(dataset: Any, state: Any) -> None:
-    if state is not None:
-        dataset.load_state_dict(unpack(state))
-    if getattr(dataset, "_starting_state_dict", None) is not None:
-        dataset._starting_state_dict = None  # Hugging Face would skip to a loaded position in every later pass too
-
-
-def start_stream_worker(worker: int) -> None:
-    info: Any = get_worker_info()
-    server: StreamServer = info.dataset
-    object.__setattr__(info, "dataset", server.dataset)  # frozen, and the user's code expects its own dataset there
-    if server.start_worker is not None:
-        server.start_worker(worker)
-    # One draw from each generator: those that two workers or ranks share stay shared, and the others stay apart.
-    server._worker_seeds = (
-        int(torch.randint(2**62, ())),
-        int(np.random.randint(2**62, dtype=np.int64)),
-        random.getrandbits(62),
-    )
-
-
-def as_is(reply: Reply) -> Reply:
-    return reply
+            seeds.seed_chunk(self._seeds, number)

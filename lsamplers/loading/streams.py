@@ -1,51 +1,25 @@
 """Reading an IterableDataset, where an epoch is one pass and the workers collate."""
 
-import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+import inspect
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
-from lsamplers.core.errors import RESTART, StateMismatchError, length_of
+from lsamplers.core.attributes import Attributes
+from lsamplers.core.contents import Digest, digest_of
+from lsamplers.core.errors import RESTART, StateMismatchError, length_of, warn_not_exact
+from lsamplers.core.generators import origins_of
 from lsamplers.core.permutation import derive_key
-from lsamplers.core.stored import State, pack, saves_itself
+from lsamplers.core.stored import State, saves_itself
 from lsamplers.loading.source import Source
-from lsamplers.loading.stream_worker import (
-    Opening,
-    Reply,
-    Request,
-    StreamServer,
-    as_is,
-    begin_pass_from,
-    start_stream_worker,
-)
+from lsamplers.loading.stream_passes import CAUGHT_UP, END, REPLAYING, AnotherStream, Place, States, StreamPass
+from lsamplers.loading.stream_worker import STREAMS, Collate, OwnState, Request, StreamServer
 from lsamplers.loading.workers import Workers
 from lsamplers.samplers.base import ResumableSampler
 
 S = TypeVar("S", bound="StreamSource")
-_STATE_EVERY = 16  # chunks of one worker
-_REPLAYED_AT_ONCE = 64
-END = object()
-
-
-@dataclass(frozen=True)
-class Place:
-    """Slot s of a pass is chunk s // workers of worker s % workers, and empty once that worker has ended."""
-
-    passes: int = 0
-    slot: int = 0
-    offset: int = 0  # items used of that slot, where epochs are cut by item
-    first_digest: str | None = None
-    states: tuple[tuple[int, Any], ...] = ()  # per worker: chunks read, and the dataset's own state then
-    inherited: bool = False  # from the loader before a reload, whose stream may have been another
-
-
-class _AnotherStream(Exception):
-    pass
 
 
 def _only(convert: Any, items: list[Any]) -> Any:
@@ -68,18 +42,34 @@ class StreamSource(Source):
     ) -> None:
         super().__init__(dataset, options, sampler)
         self.batch_size, self.drop_last, self._chunk = batch_size, drop_last, batch_size or 1
-        self.stateful = False  # its own state is trusted
+        self.own_state: OwnState | None = None  # if that is trusted
+        self._attributes = Attributes(dataset)  # otherwise
+        self._origins: dict[str, int] | None = None  # of the collate function's generators
         self._place = Place()
-        self._final_states: tuple[int, tuple[tuple[int, Any], ...]] = (-1, ())  # of the workers, after that pass
+        self._ended: State | None = None  # the attributes as a state was saved, in case it has nothing left to read
+        self._final_states: tuple[int, States] = (-1, ())  # of the workers, after that pass
         self._open: tuple[Place, Generator[tuple[Place, Any], None, None]] | None = None
 
     def trust_state(self, trusted: bool) -> None:
-        self.stateful = trusted and saves_itself(self.dataset)
-        self.resumes = "from its own state" if self.stateful else "by replay"
+        trusted = trusted and saves_itself(self.dataset)
+        try:
+            trusted and inspect.signature(self.dataset.state_dict).bind()
+        except TypeError:
+            raise ValueError(
+                f"trust_stream_state is on, but {type(self.dataset).__name__}.state_dict takes arguments, so only "
+                "its own loader can call it. Use that loader, or leave trust_stream_state out."
+            ) from None
+        if trusted != (self.own_state is not None):
+            self.close()
+            self.own_state, self._place = OwnState(self.dataset) if trusted else None, replace(self._place, states=())
+        self.resumes = "from its own state" if trusted else "by replay"
 
     def take_place(self, in_trainer: tuple[int, int] | None) -> None:
         super().take_place(in_trainer)
         self.per_rank = True
+
+    def users_objects(self) -> list[Any]:
+        return [self.dataset]
 
     def length(self) -> int | None:
         items = length_of(self.dataset if self.sampler is None else self.sampler)
@@ -87,6 +77,22 @@ class StreamSource(Source):
 
     def items_done(self) -> int:
         return self.position.cursor * (self._chunk if self.collates_in_workers else 1)
+
+    def refresh(self, force: bool = False) -> None:
+        if self.original is not None and not self.position.has_begun:
+            changed = self.original.changes()
+            self.follow_options(changed)
+            if changed.keys() & {"batch_size", "drop_last"}:
+                self.close()
+                self.batch_size, self.drop_last = (
+                    changed.get("batch_size", self.batch_size),
+                    changed.get("drop_last", self.drop_last),
+                )
+                self._chunk = self.batch_size or 1
+
+    def announce(self, epoch: int) -> None:
+        if self.own_state is None:
+            self._attributes.follow_all_changes()
 
     def read(self) -> Iterator[Any]:
         position, epoch = self.position, self.position.epoch
@@ -97,12 +103,30 @@ class StreamSource(Source):
             position.move_to(epoch, position.cursor + 1)
             yield batch
 
-    def finish_epoch(self) -> None:
-        # A dataset may count the pass as it ends, which it has not seen if we stopped at its length or resumed there.
-        unfinished = self._open is None or self.length() is not None
-        if self.stateful and self.collates_in_workers and self.position.cursor and unfinished:
-            self._advance()
-        super().finish_epoch()
+    def catch_up(self) -> Iterator[None]:
+        self._place = self._started()
+        while self._open is None and self._place.slot and self._step() is REPLAYING:
+            yield
+            while self._step() is REPLAYING:
+                yield
+
+    def _end_pass(self) -> None:
+        """A dataset that outlives a pass, in this process or a persistent worker, may have counted it."""
+        if not (self.collates_in_workers and self.position.cursor):
+            return
+        is_unread, persists = self._open is None, self.options["persistent_workers"]
+        if self.own_state is not None:
+            if is_unread or self.length() is not None:  # it may count the pass as it ends, which it has not seen
+                self._advance()
+        elif persists:
+            if is_unread:
+                self._advance()
+            self._end_reading()
+            asked = [Request(0, 0, want_state=True)] * self.options["num_workers"]
+            self._final_states = self._place.passes, tuple((0, each.state) for each in self._fetch(-1, iter(asked)))
+        elif is_unread and self._ended is not None:
+            self._attributes.load(self._ended)
+        self._ended = None
 
     def rewind(self, epoch: int = 0) -> None:
         super().rewind(epoch)
@@ -114,32 +138,44 @@ class StreamSource(Source):
 
     # A pass
 
-    @property
-    def _worker_count(self) -> int:
-        return int(self.options["num_workers"]) or 1
-
-    def _collate(self) -> Callable[[list[Any]], Any]:
+    def _collate(self) -> Collate:
         collate = self.options["collate_fn"]
-        return partial(_only, collate) if self.batch_size is None else collate
+        collate = partial(_only, collate) if self.batch_size is None else collate
+        if self._origins is None:
+            self._origins = origins_of([collate], STREAMS)
+        return Collate(collate, self._origins)
+
+    def _is_in_another_pass(self) -> bool:
+        return not self.position.cursor and (self._place.passes, self._place.slot) != (self.position.epoch, 0)
 
     def _started(self) -> Place:
-        place, epoch = self._place, self.position.epoch
-        return place if self.position.cursor or (place.passes, place.slot) == (epoch, 0) else self._start_of(epoch)
+        if self.is_mark:
+            return self._place
+        place = self._start_of(self.position.epoch) if self._is_in_another_pass() else self._place
+        is_unread = not (place.slot or place.offset or (self._open is not None and self._open[0] is place))
+        if is_unread and self.own_state is None:
+            self._attributes.follow_all_changes()
+            return replace(place, began=self._attributes.save())
+        return place
 
     def _start_of(self, passes: int) -> Place:
-        """A dataset that outlives a pass, in this process or a persistent worker, may have counted it."""
-        if self.stateful and not self.options["num_workers"]:
-            return Place(passes, states=((0, pack(self.dataset.state_dict())),))
-        lasts = self.stateful and self.options["persistent_workers"] and self._final_states[0] == passes - 1
+        if self.own_state is not None and not self.options["num_workers"]:
+            return Place(passes, states=((0, self.own_state.save()),))
+        lasts = self.options["persistent_workers"] and self._final_states[0] == passes - 1
         return Place(passes, states=self._final_states[1] if lasts else ())
 
     def _advance(self) -> Any:
+        while (content := self._step()) is REPLAYING or content is CAUGHT_UP:
+            pass
+        return content
+
+    def _step(self) -> Any:
         if self._open is None or self._open[0] is not self._place:
             self._end_reading()
             rest = self._from(self._place)
         else:
             rest = self._open[1]
-        self._open = None  # so that an error starts a new replay
+        self._open = self._ended = None  # so that an error starts a new replay
         place, content = next(rest, (self._place, END))
         self._place, self._open = place, (place, rest)
         return content
@@ -150,104 +186,27 @@ class StreamSource(Source):
             self._open = None
 
     def _from(self, place: Place) -> Generator[tuple[Place, Any], None, None]:
-        """The rest of a pass: each batch or item, and the place after it."""
-        workers, persistent = self._worker_count, self.options["persistent_workers"]
-        place = replace(place, states=place.states or ((0, None),) * workers)
-        replay = self._replay_requests(place)
+        workers, trusted = self.options["num_workers"], self.own_state is not None
         # As under DataLoader, workers get a new seed with every pass unless they persist.
-        seed = derive_key(self.seed_for_fetches(), "workers", -1 if persistent else place.passes)
-        replies = self._started_workers().fetch(self._requests(place, replay), seed)
+        fetch = partial(self._fetch, -1 if self.options["persistent_workers"] else place.passes)
+        options = self.collates_in_workers, trusted, self.on_mismatch, self.rank == 0
+        reading = StreamPass(fetch, workers, self.seed_for_fetches(), *options)
         try:
-            place = self._fast_forward(place, replay, replies)
-        except _AnotherStream:
-            del replies
-            yield from self._from(Place(place.passes + 1))
-            return
-        empty = 0
-        final_states = [None] * workers
-        for slot, reply in zip(count(place.slot), replies):
-            empty = 0 if reply.filled else empty + 1
-            if not reply.filled:
-                final_states[slot % workers] = reply.state
-            if empty == workers:
-                self._final_states = place.passes, tuple((0, state) for state in final_states)
-                return
-            if slot == 0:
-                place = replace(place, first_digest=reply.first_digest)
-            if not reply.filled:
-                continue
-            before, states = place, place.states
-            if reply.state is not None:
-                worker = slot % workers
-                states = (*states[:worker], (slot // workers + 1, reply.state), *states[worker + 1 :])
-            place = Place(place.passes, slot + 1, 0, place.first_digest, states)
-            if not self.collates_in_workers:
-                for used in range(before.offset + 1, len(reply.content)):
-                    yield Place(before.passes, slot, used, before.first_digest, before.states), reply.content[used - 1]
-            yield place, reply.content if self.collates_in_workers else reply.content[-1]
+            yield from reading.from_place(place)
+        except AnotherStream:
+            yield from self._from(Place(place.passes + 1, began=place.began))
+        if reading.final_states is not None:
+            self._final_states = place.passes, reading.final_states
 
-    def _replay_requests(self, place: Place) -> list[Request]:
-        """Whole rounds that bring every worker to its place, then part of one so that the right worker is next."""
-        workers = self._worker_count
-        done = [chunks for chunks, _ in place.states]
-        goal = [(place.slot - worker + workers - 1) // workers for worker in range(workers)]
-        requests = [
-            Request(0, 0, opening=Opening(place.passes, self.seed_for_fetches(), state, not chunks))
-            for chunks, state in place.states
-        ]
-        while done != goal:
-            for worker in range(workers):
-                requests.append(Request(done[worker], min(_REPLAYED_AT_ONCE, goal[worker] - done[worker])))
-                done[worker] += requests[-1].count
-        return requests + [Request(0, 0)] * (place.slot % workers)
-
-    def _requests(self, place: Place, replay: list[Request]) -> Iterator[Request]:
-        yield from replay
-        for slot in count(place.slot):
-            number = slot // self._worker_count
-            yield Request(number, 1, deliver=True, want_state=(number + 1) % _STATE_EVERY == 0)
-
-    def _fast_forward(self, place: Place, replay: list[Request], replies: Iterator[Reply]) -> Place:
-        """Returns the place with the states from which the workers began the pass."""
-        total, workers, states = sum(request.count for request in replay), self._worker_count, list(place.states)
-        hidden = not total or self.rank > 0
-        with tqdm(total=total, desc="Fast-forwarding the stream", unit="batch", disable=hidden) as bar:
-            for number, (request, reply) in enumerate(zip(replay, replies, strict=False)):
-                bar.update(request.count)
-                worker = number % workers
-                if reply.state is not None:
-                    states[worker] = 0, reply.state
-                if worker == 0 and reply.first_digest not in (None, place.first_digest):
-                    self._report(
-                        place, f"begins with other items (digest {place.first_digest}, now {reply.first_digest})"
-                    )
-                last_slot = (request.first + request.count - 1) * workers + worker
-                if request.count and last_slot == place.slot - 1 and not (reply.filled or place.offset):
-                    self._report(place, f"ends before batch {place.slot:,}, where it was saved")
-        return replace(place, states=tuple(states))
-
-    def _report(self, place: Place, problem: str) -> None:
-        if place.inherited:
-            raise _AnotherStream
-        if self.on_mismatch != "restart":
-            raise StateMismatchError(
-                f"The stream now {problem}. Restore its data and let it draw only from the global generators or a "
-                'fixed seed, or pass on_mismatch="restart" to go on from the same count regardless.'
-            )
-        warnings.warn(f"The stream now {problem}, so this pass may repeat or miss samples.", stacklevel=2)
-
-    def _started_workers(self) -> Workers:
+    def _fetch(self, seeded_as: int, requests: Iterator[Request]) -> Iterator[Any]:
         if self._workers is None:
-            whole = self.collates_in_workers
-            server = StreamServer(
-                self.dataset, self._chunk, self._collate() if whole else None, self.drop_last and whole
-            )
-            server.replay_rng, server.start_worker = self.replay_rng, self.options["worker_init_fn"]
-            server.stateful = self.stateful
-            pins = self.options["pin_memory"] and whole
-            ours = {"collate_fn": as_is, "worker_init_fn": start_stream_worker, "pin_memory": pins}
-            self._workers = Workers(server, False, self.options | ours, self.position.is_lent)
-        return self._workers
+            whole, in_workers = self.collates_in_workers, self.options["num_workers"]
+            memory = self.own_state or (self._attributes if in_workers else None)
+            server = StreamServer(self.dataset, self._chunk, self._collate() if whole else None, memory)
+            server.replay_rng, server.drop_last, server.rank = self.replay_rng, self.drop_last and whole, self.rank
+            options = {**self.options, "pin_memory": self.options["pin_memory"] and whole}
+            self._workers = Workers(server, options, self.position.is_lent or self.is_shielded)
+        return self._workers.fetch(requests, derive_key(self.seed_for_fetches(), "workers", seeded_as))
 
     # Saving
 
@@ -256,13 +215,29 @@ class StreamSource(Source):
         twin._place, twin._open = self._started(), None
         return twin
 
+    def take_changes(self: S, live: S) -> None:
+        super().take_changes(live)
+        self._ended = live._attributes_now()
+
+    def _attributes_now(self) -> State | None:
+        matters = self.own_state is None and self.collates_in_workers and self.position.cursor
+        return (self._ended or self._attributes.save()) if matters and not self.is_mark else self._ended
+
     def _describe(self) -> State:
-        place = self._started()
-        return {
-            "batches": self.length(),
-            "stream": {"workers": self.options["num_workers"], "states": place.states, "inherited": place.inherited},
-            "place": [place.passes, place.slot, place.offset, place.first_digest],
+        place, unsaved = self._started(), self._attributes.unsaved or ""
+        stream = {
+            "workers": self.options["num_workers"],
+            "states": place.states,
+            "trusted": self.own_state is not None,
+            "inherited": place.inherited,
+            "began": place.began,
+            "ended": self._attributes_now(),
+            "witness": place.witness and [place.witness[0], digest_of(place.witness[1])],
+            # Inside a pass, the witness tells. What is too large to save is most often a cache.
+            "unsaved": unsaved if "iterator" in unsaved and not place.slot else None,
         }
+        at = [place.passes, place.slot, place.offset, place.first_digest]
+        return {"batches": self.length(), "stream": stream, "place": at, "generators": self._origins}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         saved, (passes, slot, offset, first_digest) = state["stream"], state["place"]
@@ -279,11 +254,20 @@ class StreamSource(Source):
             self.position.move_to(state["epoch"], state["batch"])
         else:
             self.sampler.load_state_dict(state["sampler"])
-        states = tuple(map(tuple, saved["states"])) if self.stateful else ()
-        if states and not (slot or offset or self.options["num_workers"]):
-            begin_pass_from(self.dataset, states[0][1])  # now, so that a set_epoch before the pass still counts
+        self.close()
+        is_same_kind = saved.get("trusted", True) == (self.own_state is not None)
+        states = tuple(map(tuple, saved["states"])) if is_same_kind else ()
+        if self.own_state is None:
+            self._attributes.follow_all_changes()
+            self._attributes.load(saved.get("began") or {})
+        elif states and not (slot or offset or self.options["num_workers"]):
+            self.own_state.begin_pass_from(states[0][1])  # now, so that a set_epoch before the pass still counts
             states = ()
-        self._place = Place(passes, slot, offset, first_digest, states, saved["inherited"])
+        witness = (seen := saved.get("witness")) and (seen[0], Digest(seen[1]))
+        self._place = Place(passes, slot, offset, first_digest, states, saved.get("began"), witness, saved["inherited"])
+        self._ended, self._origins = saved.get("ended"), state.get("generators")
+        if saved.get("unsaved"):
+            warn_not_exact(f"the stream {saved['unsaved']}", "Give it a state_dict, and set trust_stream_state")
 
     def _restart(self, state: Mapping[str, Any]) -> None:
         super()._restart(state)
@@ -292,8 +276,10 @@ class StreamSource(Source):
 
     def _take_over(self, state: Mapping[str, Any]) -> None:
         if state["kind"] == self.kind:
-            # The new dataset is the user's to position, unless a pass is under way.
-            changes = {"inherited": True} if any(state["place"][1:3]) else {"states": ()}
+            # A new dataset is the user's to position, unless a pass is under way.
+            changes: State = {"inherited": True} if any(state["place"][1:3]) else {}
+            if not self.outlives_reloads:
+                changes |= {"began": None, "unsaved": None} | ({} if changes else {"states": ()})
             with suppress(StateMismatchError):
                 return self._load({**state, "stream": {**state["stream"], **changes}})
         return self._restart(state)

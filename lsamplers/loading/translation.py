@@ -1,6 +1,7 @@
 """Our equivalent of a torch sampler."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from lsamplers.core.errors import MAX_SIZE, length_of
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.columns import Array, as_array
 from lsamplers.samplers.families.basic import RandomSampler, SequentialSampler
@@ -37,14 +39,17 @@ class Watch:
         return self.look()
 
 
-def translate(sampler: Any, dataset: Any, batched: bool | None) -> ResumableSampler:
+_COUNTING = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
+def translate(sampler: Any, dataset: Any, batched: bool) -> ResumableSampler:
     """A sampler of ours that draws from the same samples in the same manner. Subclasses get wrapped."""
     if isinstance(sampler, ResumableSampler):
         found: ResumableSampler | None = sampler
     else:
         found = _EQUIVALENTS.get(type(sampler), lambda *_: None)(sampler, dataset)
     ours = WrappedSampler(sampler) if found is None else found
-    if isinstance(ours, WrappedSampler) and batched is not None:
+    if isinstance(ours, WrappedSampler):
         ours.expect_batches(batched)
     return ours
 
@@ -70,14 +75,26 @@ def weighted_epoch_size(sampler: Any) -> int | None:
     return None if sampler.num_samples == everything else sampler.num_samples
 
 
+def settings_of(sampler: Any) -> dict[str, Any]:
+    """Those that our equivalent of torch's RandomSampler or WeightedRandomSampler has."""
+    size = weighted_epoch_size(sampler) if hasattr(sampler, "weights") else sampler._num_samples
+    return {"replacement": sampler.replacement, "epoch_size": size}
+
+
 def counted_by(sampler: Any, dataset: Any) -> Any:
     """What a torch sampler takes its size from, if that is not the dataset."""
+    if length_of(dataset) is None and type(sampler) not in _COUNTING:
+        return (
+            range(getattr(sampler, "size", None) or MAX_SIZE)
+            if isinstance(sampler, ResumableSampler)
+            else range(MAX_SIZE)
+        )
     source = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
     return source if type(sampler) in _EQUIVALENTS and source is not dataset else None
 
 
 def _random(sampler: Any, dataset: Any) -> ResumableSampler:
-    return RandomSampler(replacement=sampler.replacement, epoch_size=sampler._num_samples)
+    return RandomSampler(**settings_of(sampler))
 
 
 def _distributed(sampler: Any, dataset: Any) -> ResumableSampler:
@@ -85,9 +102,15 @@ def _distributed(sampler: Any, dataset: Any) -> ResumableSampler:
 
 
 def _weighted(sampler: Any, dataset: Any) -> ResumableSampler | None:
-    if len(sampler.weights) != len(dataset):
+    if len(sampler.weights) != length_of(dataset):
         return None
-    return WeightedSampler(sampler.weights, weighted_epoch_size(sampler), sampler.replacement)
+    return WeightedSampler(sampler.weights, **settings_of(sampler))
+
+
+def _subset(sampler: Any, dataset: Any) -> ResumableSampler | None:
+    with suppress(ValueError):  # keys of another type
+        return SubsetSampler(sampler.indices)
+    return None
 
 
 _EQUIVALENTS: dict[type, Callable[[Any, Any], ResumableSampler | None]] = {
@@ -95,5 +118,5 @@ _EQUIVALENTS: dict[type, Callable[[Any, Any], ResumableSampler | None]] = {
     data.RandomSampler: _random,
     data.DistributedSampler: _distributed,
     data.WeightedRandomSampler: _weighted,
-    data.SubsetRandomSampler: lambda sampler, _: SubsetSampler(sampler.indices),
+    data.SubsetRandomSampler: _subset,
 }

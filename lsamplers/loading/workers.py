@@ -1,21 +1,20 @@
-"""Running torch's DataLoader on requests that we hand it."""
+"""Serving requests for batches, in this process or in the workers of torch's DataLoader."""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
+from multiprocessing import forkserver, get_start_method
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lsamplers.core.seeds import seed_globals
-
 _GRACE_SECONDS = 120
+_JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 # Arguments of DataLoader that say how to fetch, and not what.
 FETCH_OPTIONS = (
     "num_workers",
@@ -30,20 +29,23 @@ FETCH_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
-class Seeded:
-    """Indices that seed the worker as it takes them off its queue, so that the dataset needs no wrapper."""
+class Server(Dataset[Any]):
+    """Answers requests from the user's dataset. To the DataLoader it is a map-style dataset, and they its keys."""
 
-    indices: Any
-    key: int
+    dataset: Any
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return seed_for, (self.indices, self.key)
+    def start_in_worker(self) -> None:
+        """Called after the user's `worker_init_fn`."""
+
+    def stop(self) -> None:
+        """Called in the main process."""
 
 
-def seed_for(indices: Any, key: int) -> Any:
-    seed_globals(key)
-    return indices
+def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """After `num_workers` has changed, to which DataLoader's constructor ties some of the others."""
+    if options["num_workers"]:
+        return {**options, "prefetch_factor": options["prefetch_factor"] or 2}
+    return {**options, "prefetch_factor": None, "persistent_workers": False}
 
 
 def pinned(batch: Any) -> Any:
@@ -61,37 +63,101 @@ class _Requests:
 class Workers:
     """One DataLoader, kept while its workers persist."""
 
-    def __init__(self, dataset: Any, batched: bool, options: dict[str, Any], shielded: bool) -> None:
-        self._requests = _Requests()
-        self._iterators: WeakSet[Any] = WeakSet()
-        order: dict[str, Any] = (
-            {"batch_sampler": self._requests} if batched else {"sampler": self._requests, "batch_size": None}
-        )
-        if shielded:
-            options = {**options, "worker_init_fn": partial(_start_shielded, options["worker_init_fn"])}
-        # With a generator of its own, iter() leaves the global one alone.
-        self._generator = torch.Generator()
-        self._loader = DataLoader(dataset, generator=self._generator, **order, **options)
+    def __init__(self, server: Server, options: dict[str, Any], shielded: bool) -> None:
+        self.server, self._requests, self._pins = server, _Requests(), options["pin_memory"]
+        self._generator = torch.Generator()  # with one of its own, iter() leaves the global one alone
+        self._crew: Crew | None = None
+        if options["num_workers"]:
+            ours: dict[str, Any] = {
+                "collate_fn": _as_is,
+                "worker_init_fn": partial(_start_worker, options["worker_init_fn"]),
+            }
+            loader = DataLoader(server, None, sampler=self._requests, generator=self._generator, **options | ours)
+            self._crew = Crew(loader, shielded)
 
     def fetch(self, requests: Iterable[Any], seed: int) -> Iterator[Any]:
+        if self._crew is None:
+            replies = _in_process(self.server, requests)
+            return map(pinned, replies) if self._pins else replies
         self._requests.pending = requests
         self._generator.manual_seed(seed)
-        iterator = iter(self._loader)
-        self._iterators.add(iterator)
-        return iterator
+        return iter(self._crew.loader)
 
     def stop(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+        self.server.stop()
+
+
+def _in_process(server: Server, requests: Iterable[Any]) -> Iterator[Any]:
+    # Not `map`, which would take a StopIteration from the dataset for the end of the epoch.
+    for request in requests:
+        yield server[request]
+
+
+class Crew:
+    """Looks after a DataLoader's workers until it is closed, and then leaves the loader as it was."""
+
+    def __init__(self, loader: DataLoader[Any], shielded: bool, **replaced: Any) -> None:
+        self.loader, self._shielded = loader, shielded
+        self._started: list[tuple[Callable[[], Any], list[Any]]] = []  # each iterator weakly, and its workers
+        self._stop_persistent()
+        start = replaced.get("worker_init_fn", loader.worker_init_fn)
+        replaced |= {"worker_init_fn": partial(_start_shielded, start) if shielded else start, "_get_iterator": self}
+        self._theirs = {name: vars(loader).get(name) for name in replaced}
+        vars(loader).update(replaced)
+
+    def __call__(self) -> Any:
+        if self._shielded:
+            _shield_forkserver(self.loader)
+        iterator = type(self.loader)._get_iterator(self.loader)
+        running = [each for each in self._started if any(worker.is_alive() for worker in each[1])]
+        self._started = [*running, (ref(iterator), list(getattr(iterator, "_workers", ())))]
+        return iterator
+
+    def close(self) -> None:
         """Also workers that do not persist, whose iterator a traceback may be keeping alive."""
-        for iterator in self._iterators if self._loader.num_workers else ():
-            iterator._shutdown_workers()
-        self._loader._iterator = None
+        self._stop_persistent()
+        for iterator, workers in self._started:
+            _shut_down(iterator())
+            for worker in workers:
+                if worker.is_alive() and hasattr(worker, "kill"):  # torch has sent a SIGTERM, which it outlasts
+                    worker.kill()
+        vars(self.loader).update(self._theirs)
+        vars(self.loader).pop("_get_iterator", None)
+        self._started, self._theirs = [], {}
+
+    def _stop_persistent(self) -> None:
+        if _shut_down(getattr(self.loader, "_iterator", None)):
+            self.loader._iterator = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_started": []}
+
+
+def _shut_down(iterator: Any) -> bool:
+    if has_workers := hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+    return has_workers
+
+
+def _as_is(reply: Any) -> Any:
+    return reply
+
+
+def _start_worker(start: Callable[[int], None] | None, worker: int) -> None:
+    info: Any = get_worker_info()
+    server: Server = info.dataset
+    object.__setattr__(info, "dataset", server.dataset)  # frozen, and the user's code expects its own dataset there
+    if start is not None:
+        start(worker)
+    server.start_in_worker()
 
 
 def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
-    # Handlers, because a mask or SIG_IGN would pass to any program that the dataset starts.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), outlast_signal)
+    if threading.current_thread() is threading.main_thread():
+        for number in _JOB_SIGNALS:  # handlers, because SIG_IGN would pass to any program that the dataset starts
+            signal.signal(number, outlast_signal)
     if start is not None:
         start(worker)
 
@@ -102,3 +168,17 @@ def outlast_signal(number: int, _: object) -> None:
         timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
         timer.daemon = True
         timer.start()
+
+
+def _shield_forkserver(loader: DataLoader[Any]) -> None:
+    """It would die of the signal and take its workers along, unless it was started while that was ignored."""
+    context = loader.multiprocessing_context
+    method = get_start_method() if context is None else getattr(context, "_name", None)
+    is_running = vars(forkserver)["_forkserver"]._forkserver_pid is not None
+    if method == "forkserver" and not is_running and threading.current_thread() is threading.main_thread():
+        handlers = [signal.signal(number, signal.SIG_IGN) for number in _JOB_SIGNALS]
+        try:
+            forkserver.ensure_running()
+        finally:
+            for number, handler in zip(_JOB_SIGNALS, handlers, strict=True):
+                signal.signal(number, handler)

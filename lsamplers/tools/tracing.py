@@ -1,12 +1,11 @@
 """Recording what a run did, and finding where a resumed run departs from an uninterrupted one."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import torch
-
+from lsamplers.core.contents import content_digest
 from lsamplers.core.stored import digest
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.structure import map_loaders
@@ -16,8 +15,8 @@ from lsamplers.trainer.checkpoint import Owed
 _CAUSES = {
     "position": "the DataModule lacks ResumableMixin, or a callback steers the loop from state that it does not save",
     "samples": "the sampler draws from a private generator or from the model, or the dataset is built differently",
-    "batch contents": "the dataset, a transform or collate_fn uses a private generator or keeps state of its own. "
-    "Draw from the global generators of torch, NumPy or random",
+    "batch contents": "the dataset, a transform or collate_fn keeps state of its own. "
+    "Let it draw from a generator, or define lsamplers_seed(seed)",
     "weights": "the model, optimizer or a callback has state that is not in the checkpoint, such as a plain attribute "
     "or a private generator. Register it as a buffer, or save it in on_save_checkpoint",
     "learning rate": "a scheduler's state is not in the checkpoint",
@@ -81,16 +80,6 @@ def first_difference(whole: list[Event], resumed: list[Event], done_before: int)
     return None
 
 
-def _opened(value: Any, depth: int = 8) -> Any:
-    """A batch with its custom objects replaced by their attributes, which `digest` would pass over."""
-    if not depth or isinstance(value, torch.Tensor | type):
-        return value
-    if isinstance(value, list | tuple):
-        return [_opened(item, depth - 1) for item in value]
-    inner = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
-    return value if inner is None else {key: _opened(item, depth - 1) for key, item in inner.items()}
-
-
 def observe(trainer: Any, kind: str, **seen: Any) -> Event:
     point = counters.current_point(trainer, Owed.NEXT_BATCH)
     rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
@@ -113,15 +102,12 @@ class Recording:
         samples = {}
 
         def look(name: str, loader: Any) -> None:
-            if (
-                isinstance(loader, ResumableLoader)
-                and loader.batch_sampler is not None
-                and loader.source.batches_done()
-            ):
-                samples[name] = loader.indices_at(loader.epoch, loader.source.batches_done() - 1)
+            if isinstance(loader, ResumableLoader) and (done := loader.source.batches_done()):
+                with suppress(ValueError):  # they cannot be computed
+                    samples[name] = loader.indices_at(loader.epoch, done - 1)
 
         map_loaders(look, trainer.train_dataloader, "train")
-        self._seen = {"samples": samples, "contents": digest(_opened(batch))}
+        self._seen = {"samples": samples, "contents": content_digest(batch)}
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self.events.append(observe(trainer, "training", **self._seen))

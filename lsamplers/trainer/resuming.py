@@ -67,6 +67,12 @@ class Resume:
         else:
             self.saved = replace(saved, tensors=tracker.part(Averages).end_as_finished() | saved.tensors)
 
+    def warn_of_unmanaged(self, kinds: list[str]) -> None:
+        if kinds and self.from_file and self.point.inside_epoch and not self.point.was_last_batch:
+            combined.warn_of_unresumable_loaders(self.trainer)
+            counters.move_to(self.trainer, self.point)
+            self._warn(f"an unmanaged {kinds[0]} begins its pass afresh", "Take it out of unmanaged_loaders")
+
     def _loaded(self, saved: RunState) -> Loaded:
         return Loaded(saved, self.from_file, self._as_read)
 

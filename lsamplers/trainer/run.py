@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -48,7 +49,7 @@ class Run:
     ) -> None:
         self.trainer, self._patches, self._last_callback = trainer, patches, last_callback
         self.phases, self.signals = Phases(), Signals(trainer)
-        self.data = RunData(trainer, controls, self.phases, self.signals.heartbeat)
+        self.data = RunData(trainer, controls, self.phases, self.signals.heartbeat, patches)
         self.feeds, self.saving = self.data.feeds, Saving(self.data.feeds)
         self.module_hook = ModuleHook(trainer, patches)
         self.validations = Validations(trainer, self.phases, self.signals, self.data.seed)
@@ -148,6 +149,8 @@ class Run:
             if combined.loader_epochs(trainer)[0] != resume.loader_epoch():
                 combined.drop_training_loaders(trainer)
         trainer.fit_loop.setup_data()
+        if resume is not None:
+            resume.warn_of_unmanaged(self.data.unresumable_loaders())
         counters.forget_restart(trainer)
         self.feeds.lend()
         patches.callback(self.feeds.give_back)
@@ -198,7 +201,7 @@ class Run:
             self._resume = None
         self.tracker.begin(Work(Phase.STARTING, ("on_train_epoch_start",), runs_twice=reenters))
         for feed in self.feeds:
-            feed.before_start_hooks(0 if resume is None else resume.start_skips(feed.name))
+            feed.before_start_hooks(self.trainer.current_epoch, 0 if resume is None else resume.start_skips(feed.name))
         self.data.seed("epoch start")
 
     def after_start_hooks(self) -> None:
@@ -229,6 +232,8 @@ class Run:
         names.fetcher(trainer).fetched = fetched
         self.tracker.reach(owed, self.feeds.marks())
         self._resume = None
+        if not (names.batch_progress(trainer).is_last_batch or counters.is_stopping(trainer)):
+            self.signals.act_during(chain.from_iterable(feed.source.catch_up() for feed in self.feeds))
         return fetched
 
     def before_batch(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from lsamplers.loading.workers import outlast_signal
@@ -86,6 +87,13 @@ class Signals:
         """Keep beating until every rank has come to this stage."""
         while self.heartbeat.is_shared and self.heartbeat.read().stage < stage:
             self.tick(stage, hold)
+
+    def act_during(self, turns: Iterable[object]) -> None:
+        """For work that moves nothing, such as a replay."""
+        self.heartbeat.send()
+        for _ in turns:
+            self.tick()
+        self.wait_for_others()
 
     def _pass_on(self, kind: int) -> None:
         number, handler = self._handlers.get(kind, (0, None))

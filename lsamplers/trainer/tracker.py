@@ -65,7 +65,10 @@ class Tracker:
 
     def take_changes(self) -> None:
         """Add to the safe point what hooks have asked of the loaders since, which a resume will not ask for again."""
-        is_open = self.phases.of_training not in (Phase.STARTING, Phase.ENDING) and self.phases.now not in OVER
+        is_open = (
+            self.phases.of_training not in (Phase.STARTING, Phase.ENDING, Phase.STOPPING)
+            and self.phases.now not in OVER
+        )
         if self._marks and is_open:
             self._marks = self.feeds.with_changes(self._marks, skips=not self.phases.past_safe_point)
 

@@ -37,13 +37,13 @@ def with_generator():
     return torch.utils.data.RandomSampler(range(1000), generator=generator)
 
 
-@pytest.mark.parametrize(("make", "later_epochs_too"), [(Private, False), (Stateful, True), (with_generator, True)])
-def test_an_order_from_a_private_generator_resumes(make, later_epochs_too):
+@pytest.mark.parametrize("make", [Private, Stateful, with_generator])
+def test_an_order_from_a_private_generator_resumes(make):
     sampler, twin = WrappedSampler(make()), WrappedSampler(make())
     sampler.next(10)
     twin.load_state_dict(stored(sampler.state_dict()))
     assert list(twin) == list(sampler)
-    assert (list(twin) == list(sampler)) == later_epochs_too
+    assert list(twin) == list(sampler)
 
 
 def test_each_epoch_is_announced_and_drawn_once_and_stored_compactly():
@@ -65,7 +65,7 @@ def test_endless_sampler_is_refused_and_not_drained(length, item):
 
 @pytest.mark.parametrize("sampler", [["a", "b"], [0.5], iter([1, 2]), [[(0, 1)], [(1, 2)]]])
 def test_what_is_not_integers_for_every_epoch_is_refused(sampler):
-    with pytest.raises(ValueError, match="unmanaged_loaders"):
+    with pytest.raises(ValueError, match=r"must yield integers|anew for every epoch"):
         list(WrappedSampler(sampler))
 
 

@@ -1,6 +1,8 @@
 """Every kind of loader, and the streams and foreign samplers in them."""
 
 import itertools
+import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -83,6 +85,95 @@ def hierarchical(dataset):
     return DataLoader(dataset, batch_sampler=HierarchicalSampler(labels, 4, 1, batches_per_super_tuple=3))
 
 
+class Lazy:
+    """Batches from a private generator and a cursor for each class, one at a time."""
+
+    def __init__(self):
+        self.generator, self.cursors = random.Random(3), dict.fromkeys(range(5), 0)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        for _ in range(8):
+            chosen = self.generator.sample(range(5), 2)
+            for each in chosen:
+                self.cursors[each] += 2
+            yield [each + 5 * ((self.cursors[each] + turn) % 6) for each in chosen for turn in range(2)]
+
+
+class Tiles:
+    """Has no length, and takes keys."""
+
+    def __getitem__(self, key):
+        return Noisy(99)[key[0].start + len(key[1])]
+
+
+class Windows:
+    def __len__(self):
+        return 30
+
+    def __iter__(self):
+        return iter([(slice(start, start + 8), "") for start in torch.randperm(30).tolist()])
+
+
+class Endless:
+    def __iter__(self):
+        while True:
+            yield from np.random.permutation(30)
+
+
+class PrivatelyNoisy(Noisy):
+    def __init__(self):
+        super().__init__(30, noise=False)
+        self.transforms = [{"numpy": np.random.default_rng(1), "python": random.Random(2)}]
+        self.transforms += [partial(torch.rand, generator=torch.Generator().manual_seed(3))]
+
+    def __getitem__(self, index):
+        sample, (held, draw) = super().__getitem__(index), self.transforms
+        return {**sample, "x": sample["x"] + held["numpy"].random() + held["python"].random() + draw(4)}
+
+
+class CountsPasses(data.IterableDataset):
+    def __init__(self):
+        self.passes, self.order, self.generator = 0, list(range(32)), np.random.RandomState(4)
+
+    def __iter__(self):
+        worker, workers = worker_place()
+        self.generator.shuffle(self.order)
+        self.passes += 1
+        return (Noisy(99)[index + self.passes] for index in self.order[worker::workers])
+
+
+class Batches:
+    """No DataLoader, and without a length."""
+
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        for indices in (torch.randperm(30) + self.passes).split(4):
+            yield data.default_collate([Noisy(99)[int(index)] for index in indices])
+        self.passes += 1
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def stateful(dataset, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(dataset, 4, shuffle=True, generator=torch.Generator().manual_seed(0), **options)
+
+
 LOADERS = {
     "unshuffled": lambda d: DataLoader(d, 4),
     "drop_last": lambda d: shuffled(d, drop_last=True),
@@ -102,9 +193,23 @@ LOADERS = {
     "torch_subset": lambda d: DataLoader(d, 4, sampler=data.SubsetRandomSampler(range(3, 30))),
     "hierarchical": hierarchical,
     "shuffled_in_place": lambda d: DataLoader(d, 4, sampler=InPlace(list(range(30)))),
+    "lazy_batches": lambda d: DataLoader(d, batch_sampler=Lazy()),
+    "keys": lambda d: DataLoader(Tiles(), 4, sampler=Windows()),
+    "private_generators": lambda d: shuffled(PrivatelyNoisy()),
+    "stream_that_counts": lambda d: DataLoader(CountsPasses(), 4),
+    "stream_that_counts_in_workers": lambda d: DataLoader(CountsPasses(), 4, num_workers=2, persistent_workers=True),
     "stream": lambda d: DataLoader(Items(), 4),
     "stream_with_length": lambda d: DataLoader(SizedItems(), 4),
     "stream_with_workers": lambda d: DataLoader(Items(), 4, num_workers=2),
     "stream_sampler": lambda d: ResumableLoader(Items(), 4, sampler=ls.StreamSampler(26), num_workers=2),
     "stream_beside_indices": lambda d: [shuffled(Noisy(12)), DataLoader(Items(), 4)],
+}
+# Those that are read as they are.
+UNADOPTED = {
+    "iterable": lambda d: Batches(),
+    "wrapper": lambda d: Wrapper(shuffled(PrivatelyNoisy())),
+    "wrapper_with_workers": lambda d: Wrapper(shuffled(PrivatelyNoisy(), num_workers=2, persistent_workers=True)),
+    "stateful": stateful,
+    "stateful_with_workers": lambda d: stateful(d, num_workers=2),
+    "cycled": lambda d: [shuffled(d), stateful(Noisy(10)), Wrapper(shuffled(Noisy(11)))],
 }

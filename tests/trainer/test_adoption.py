@@ -23,13 +23,16 @@ from tests.support.lab import (
     train,
     with_loader,
 )
-from tests.support.loaders import LOADERS, InPlace, Reshuffling
-from tests.support.matrix import on_call, save
+from tests.support.loaders import LOADERS, UNADOPTED, InPlace, Reshuffling
+from tests.support.matrix import CrashAfterSaving, on_call, save
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", LOADERS | UNADOPTED)
 def test_every_kind_of_loader_resumes_exactly(name):
-    assert_resumes((3, 7, 8, 11), data=with_loader(LOADERS[name]))
+    setup = with_loader((LOADERS | UNADOPTED)[name])
+    whole = assert_resumes((3, 7, 8, 11), data=setup)
+    first = train(setup, raises=Crash, callbacks=[CrashAfterSaving(2, save_on_train_epoch_end=True)])
+    assert_continues(whole, first, train(setup, resume="saved.ckpt"))
 
 
 def test_no_skipped_sample_is_read_and_later_epochs_are_whole(caplog):
@@ -38,7 +41,10 @@ def test_no_skipped_sample_is_read_and_later_epochs_are_whole(caplog):
         caplog.handler.setLevel(logging.INFO)
         logging.getLogger("lightning.pytorch.lsamplers").addHandler(caplog.handler)
         rest = train(resume="saved.ckpt")
-    assert rest.data.dataset.read[:18] == rest.epoch(0) and sorted(first.epoch(0) + rest.epoch(0)) == ALL
+    assert (
+        rest.data.dataset.read[:22] == first.epoch(0)[-4:] + rest.epoch(0)
+        and sorted(first.epoch(0) + rest.epoch(0)) == ALL
+    )
     assert sorted(rest.epoch(1)) == sorted(rest.epoch(2)) == ALL and rest.epoch(1) != rest.epoch(2)
     lines = {record for record in caplog.records if "lsamplers" in record.name}
     assert len(lines) == 1 and "epoch 0 at batch 3 of 8" in lines.pop().getMessage()
@@ -65,12 +71,10 @@ class OwnIteration(DataLoader):
         yield from super().__iter__()
 
 
-def test_what_cannot_be_adopted_is_refused_unless_named_unmanaged():
+def test_an_unmanaged_loader_is_passed_through():
     def loaders(dataset):
         return {"a": shuffled(dataset), "b": OwnIteration(Noisy(30, noise=False), 4)}
 
-    with pytest.raises(ValueError, match=r"'b'.*own __iter__.*unmanaged_loaders"):
-        train(with_loader(loaders))
     outcome = train(with_loader(loaders, unmanaged_loaders=["b"]))
     assert list(outcome.data.samplers) == ["a"] and type(outcome.trainer.train_dataloader["b"]) is OwnIteration
     assert train(with_loader(lambda d: OwnIteration(d, 4), unmanaged_loaders=["train"])).epoch(2) == ALL
@@ -145,11 +149,11 @@ def test_no_training_batches_is_no_error():
     assert train(limit_train_batches=0).model.seen == []
 
 
-def test_subclass_keeps_its_attributes_and_may_not_have_another_length():
+def test_subclass_keeps_its_attributes_and_its_own_length():
     named = type("Named", (DataLoader,), {"name": "mine"})
     assert train(with_loader(lambda d: named(d, 4)), max_epochs=1).trainer.train_dataloader.name == "mine"
-    with pytest.raises(ValueError, match="own __len__"):
-        train(with_loader(lambda d: type("Short", (DataLoader,), {"__len__": lambda _: 2})(d, 4)))
+    short = type("Short", (DataLoader,), {"__len__": lambda _: 2})
+    assert len(assert_resumes((1, 3), data=with_loader(lambda d: short(d, 4, shuffle=True))).model.seen) == 6
 
 
 @pytest.mark.parametrize(("shards", "starts"), [(True, [0, 100, 200]), (False, [0, 12, 24])])

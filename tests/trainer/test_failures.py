@@ -108,6 +108,6 @@ def test_nothing_that_was_replaced_outlives_fit(hook):
     trainer = train(callbacks=failing, raises=Crash if hook else (), resume="saved.ckpt").trainer
     assert replaced_things(trainer) == replaced_things(plain.trainer)
     trainer.callbacks = [each for each in trainer.callbacks if each not in failing]
-    trainer.fit(Net(), shuffled(Noisy(8)))
+    trainer.fit(type("Warm", (Net,), {"temperature": 1})(), shuffled(Noisy(8)))
     trainer.save_checkpoint("other_data.ckpt")
     assert "lsamplers" not in torch.load("other_data.ckpt")

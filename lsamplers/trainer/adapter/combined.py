@@ -2,7 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
 
 from lsamplers.core.errors import length_of
 from lsamplers.loading.adoption import Surroundings
@@ -103,6 +106,37 @@ def surroundings(trainer: Trainer) -> Surroundings:
     connector, place = names.accelerator_connector(trainer), trainer.distributed_sampler_kwargs or {}
     injects = connector.use_distributed_sampler and connector.is_distributed
     return Surroundings(place.get("rank", 0), place.get("num_replicas", 1), injects, trainer.overfit_batches > 0)
+
+
+def _unshuffled_if_overfitting(trainer: Trainer, loader: Any) -> Any:
+    if not trainer.overfit_batches:
+        return loader
+    package, alone = lightning_module(trainer), combine(trainer, [loader], "min_size")
+    names.resolve_overfitting(package)(alone, package.trainer.states.RunningStage.TRAINING)
+    return alone.flattened[0]
+
+
+def processed_by_lightning(trainer: Trainer, loader: Any) -> Any:
+    """The loader that Lightning would train on without us: under DDP, a DataLoader gets another sampler."""
+    package, loader = lightning_module(trainer), _unshuffled_if_overfitting(trainer, loader)
+    states = package.trainer.states
+    return names.process_loader(package)(trainer, states.TrainerFn.FITTING, states.RunningStage.TRAINING, loader)
+
+
+def warn_as_lightning_would(trainer: Trainer, loader: Any) -> None:
+    """About a DataLoader that it is not shown."""
+    if isinstance(loader, DataLoader):
+        with suppress(TypeError, lightning_module(trainer, "utilities.exceptions").MisconfigurationException):
+            _unshuffled_if_overfitting(trainer, loader)  # which cannot rebuild every loader that we can
+        names.check_workers(lightning_module(trainer))(trainer, loader, "train_dataloader")
+
+
+def warn_of_unresumable_loaders(trainer: Trainer) -> None:
+    """Lightning does so as it resets its counters for a restart, so they must be set again afterwards."""
+    loop = trainer.fit_loop.epoch_loop
+    with Patches() as patches:
+        patches.replace(*names.restarting.place(loop), True)
+        loop.reset()
 
 
 def loader_epochs(trainer: Trainer) -> list[int | None]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lightning import pytorch
 from lightning.pytorch import Callback
 
+from lsamplers.core.objects import class_names
+
 if TYPE_CHECKING:
 
     class Trainer(pytorch.Trainer):
@@ -26,8 +28,8 @@ def lightning_module(thing: object, name: str = "") -> Any:
     return import_module(("pytorch_lightning" if uses_standalone else "lightning.pytorch") + (name and f".{name}"))
 
 
-def is_a(thing: object, *class_names: str) -> bool:
-    return any(base.__name__ in class_names for base in type(thing).__mro__)
+def is_a(thing: object, *names: str) -> bool:
+    return not class_names(thing).isdisjoint(names)
 
 
 def is_ours(callback: object) -> bool:

@@ -10,7 +10,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from lsamplers.core import group, seeds
 from lsamplers.core.errors import length_of
 from lsamplers.core.permutation import derive_key
-from lsamplers.loading.adoption import Surroundings, adopt, given_sampler, loader_arguments, splits_itself, unshuffled
+from lsamplers.loading.adoption import (
+    Surroundings,
+    adopt,
+    given_sampler,
+    loader_arguments,
+    require_iterable,
+    source_around,
+    splits_itself,
+    unshuffled,
+)
 from lsamplers.loading.evaluation import EvaluationLoader
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.source import Source
@@ -34,15 +43,7 @@ def adopt_all(trainer: Trainer, options: Options, returned: Any) -> tuple[Any, d
         if name in unmanaged:
             passed.add(name)
             return loader
-        if isinstance(loader, ResumableLoader):
-            loader = _kept(loader, around)
-        else:
-            _require_adoptable(name, loader)
-            loader = adopt(loader, around)
-        _apply(options, loader)
-        _place(loader, around)
-        names.add_worker_seeding(lightning_module(trainer))(loader, trainer.global_rank)
-        source = loader.source
+        loader, source = _managed(trainer, options, around, name, loader)
         if twin := next((other for other, (_, each) in found.items() if each.position is source.position), None):
             raise ValueError(f"Loaders {twin!r} and {name!r} share one sampler, and so one cursor. Give each its own.")
         found[name] = loader, source
@@ -58,19 +59,25 @@ def adopt_all(trainer: Trainer, options: Options, returned: Any) -> tuple[Any, d
     return structure, found
 
 
-def _require_adoptable(name: str, loader: Any) -> None:
-    try:
-        loader_arguments(loader)
-    except ValueError as error:
-        raise ValueError(
-            f"Loader {name!r} cannot be made resumable. {error} Return a plain DataLoader, or set "
-            f"unmanaged_loaders = [{name!r}] to pass it through without exact resume."
-        ) from None
+def _managed(trainer: Trainer, options: Options, around: Surroundings, name: str, loader: Any) -> tuple[Any, Source]:
+    package = lightning_module(trainer)
+    require_iterable(name, loader)
+    names.add_worker_seeding(package)(loader, trainer.global_rank)
+    resumable = _kept(loader, around) if isinstance(loader, ResumableLoader) else adopt(loader, around)
+    if resumable is not None:
+        combined.warn_as_lightning_would(trainer, loader)
+        _apply(options, resumable)
+        _place(resumable, around)
+        return resumable, resumable.source
+    source = source_around(loader := combined.processed_by_lightning(trainer, loader))
+    source.replay_rng, source.on_mismatch = options.replay_rng, options.on_mismatch
+    source.take_place((around.rank, around.world_size))
+    return loader, source
 
 
 def _kept(loader: ResumableLoader, around: Surroundings) -> ResumableLoader:
-    batches = loader.batch_sampler
-    if around.overfitting and batches is not None and not isinstance(loader.sampler, SequentialSampler):
+    batches = loader.batches
+    if around.overfitting and batches is not None and not isinstance(batches.sampler, SequentialSampler):
         arguments = {name: getattr(loader, name) for name in (*FETCH_OPTIONS, "dataset", "drop_last")}
         loader = ResumableLoader(
             **unshuffled({**arguments, "batch_sampler": batches}), seed=loader.seed, pad=batches.pad
@@ -80,8 +87,8 @@ def _kept(loader: ResumableLoader, around: Surroundings) -> ResumableLoader:
 
 def _apply(options: Options, loader: ResumableLoader) -> None:
     """An option counts for the user's own ResumableLoader only where it is not at its default."""
-    if loader.batch_sampler is not None:
-        loader.batch_sampler.pad &= options.pad
+    if loader.batches is not None:
+        loader.batches.pad &= options.pad
     loader.source.replay_rng &= options.replay_rng
     loader.trust_stream_state |= options.trust_stream_state
     if options.on_mismatch != "error":
@@ -137,7 +144,8 @@ def _adopt_for_evaluation(loader: Any, around: Surroundings, exact: bool) -> Res
     ours = any(isinstance(part, ResumableSampler) for part in (loader.sampler, loader.batch_sampler))
     if not (exact or ours):
         return None
-    arguments = loader_arguments(loader)
+    if (arguments := loader_arguments(loader)) is None:
+        return None
     sampler = given_sampler(arguments)
     foreign = not ours and type(sampler) is not torch.utils.data.DistributedSampler
     if around.world_size > 1 and foreign and (splits_itself(sampler, around) or splits_by_rank(sampler)):

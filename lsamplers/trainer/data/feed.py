@@ -62,7 +62,7 @@ class Feed:
             yield from source.look()
             return
         if self._pass_is_over:
-            source.position.move_to(source.position.epoch + 1, 0)  # any waiting reset is left for the epoch's end
+            source.next_pass()
             source.open(f"loader {self.name!r}", together=self._heartbeat.is_shared)
             self.done, self.cycles, self._pass_is_over, self._ahead = 0, self.cycles + 1, False, None
         together = source.ends_with_shortest and self._heartbeat.is_shared
@@ -108,7 +108,8 @@ class Feed:
     def ran_out(self) -> bool:
         return self._ahead is not None and not self._ahead.batches
 
-    def before_start_hooks(self, already_skipped: int) -> None:
+    def before_start_hooks(self, epoch: int, already_skipped: int) -> None:
+        self.source.announce(epoch)
         self.source.repeated_skips, self._start_skips = already_skipped, already_skipped - self.skipping
 
     def after_start_hooks(self) -> None:
@@ -118,7 +119,12 @@ class Feed:
         source = self.source
         source.position.is_open, self._steps, self._pass_is_over, self._ahead = True, None, False, None
         source.open(f"loader {self.name!r}", together=self._heartbeat.is_shared)
-        if source.per_rank and None not in (lengths := group.gather(source.length())) and len(set(lengths)) > 1:
+        if (
+            source.per_rank
+            and source.levels_ranks
+            and None not in (lengths := group.gather(source.length()))
+            and len(set(lengths)) > 1
+        ):
             self._steps = (max if source.repeats_when_short() and all(lengths) else min)(each or 0 for each in lengths)
         while self.behind:
             self.behind -= source.skip(self.behind)

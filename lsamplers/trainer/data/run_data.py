@@ -3,15 +3,21 @@
 from collections.abc import Callable, Sized
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from lsamplers.core import group, seeds
-from lsamplers.loading.evaluation import with_seeded_workers
+from lsamplers.core.objects import walk
+from lsamplers.core.stored import saves_itself
+from lsamplers.loading.evaluation import EvaluationLoader, with_seeded_workers
 from lsamplers.loading.loader import STATE_FOLLOWS
 from lsamplers.loading.source import Source
 from lsamplers.loading.structure import map_loaders
+from lsamplers.loading.workers import Crew
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.trainer import options
 from lsamplers.trainer.adapter import combined, counters, names
 from lsamplers.trainer.adapter.package import Trainer, is_a
+from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import Owed, RunState
 from lsamplers.trainer.data import building
 from lsamplers.trainer.data.feed import Feed
@@ -22,11 +28,16 @@ from lsamplers.trainer.phases import Phases
 
 
 class RunData:
-    def __init__(self, trainer: Trainer, controls: list[options.Controls], phases: Phases, beats: Heartbeat) -> None:
+    def __init__(
+        self, trainer: Trainer, controls: list[options.Controls], phases: Phases, beats: Heartbeat, patches: Patches
+    ) -> None:
+        self._crews = patches.enter_context(Patches())  # of the validation loaders
         self.trainer, self.controls, self._phases, self._heartbeat = trainer, controls, phases, beats
         self.owner = names.data_source(trainer.fit_loop).instance  # a DataModule, the LightningModule, or loaders
         self.feeds, self.seeds = Feeds(), seeds.RunSeeds()
         self._replays_rng = True
+        self._returned: Any = None  # by train_dataloader()
+        self._reuses_returned = False
         beats.ran_out = lambda: [feed.ran_out() for feed in self.feeds]
         for holder in controls:
             options.connect(holder, self)
@@ -55,9 +66,12 @@ class RunData:
             feeds.save(old, feeds.marks())
         if trainer.current_epoch:
             self.seed("reload")
+        held = {id(each): each for each in (self.owner, *(slot.value for slot in walk(self.owner)))}
         token = STATE_FOLLOWS.set(resuming)
         try:
-            returned, mode = combined.split(build())
+            if not self._reuses_returned:
+                self._returned = build()
+            returned, mode = combined.split(self._returned)
             structure, found = building.adopt_all(trainer, chosen, returned)
         finally:
             STATE_FOLLOWS.reset(token)
@@ -68,6 +82,9 @@ class RunData:
         feeds.attributes = Attributes(self.owner if follows else None, [feed.source for feed in feeds])
         self._replays_rng = chosen.replay_rng and (not found or any(feed.source.replay_rng for feed in feeds))
         self._start_sources({feed.name: feed.source for feed in feeds})
+        for source in (feed.source for feed in feeds):
+            source.is_resumed = resuming
+            source.outlives_reloads = any(id(each) in held for each in source.users_objects())
         if old is not None:
             feeds.load(old, reloaded=True)
         if feeds.are_lent:
@@ -96,11 +113,18 @@ class RunData:
 
     def follow_dataset(self) -> None:
         """Between epochs, ask for the loaders again if their dataset was replaced by one of another length."""
-        if not any(feed.source.position.is_open for feed in self.feeds) and self.feeds.attributes.dataset_was_resized():
+        if any(feed.source.position.is_open for feed in self.feeds):
+            return
+        resized = self.feeds.attributes.dataset_was_resized()
+        # A DataLoader that was given another sampler is adopted again, as it stands.
+        if resized or any(feed.source.original and feed.source.original.was_rebuilt() for feed in self.feeds):
             combined.drop_training_loaders(self.trainer)
-            self.trainer.fit_loop.setup_data()
+            with Patches() as patches:
+                patches.replace(self, "_reuses_returned", not resized)
+                self.trainer.fit_loop.setup_data()
 
     def validation_loaders(self, build: Callable[[], Any], hook: str) -> Any:
+        self._crews.close()
         before, chosen = self.feeds.attributes.values(), options.options_of(*self.controls)
         loaders = building.evaluation_loaders(self.trainer, chosen, self.seeds.for_evaluation(), build, hook)
         self.feeds.attributes.forget_changed_since(before)
@@ -108,7 +132,18 @@ class RunData:
 
     def seeded_for_validation(self, loader: Any) -> Any:
         replays = options.options_of(*self.controls).replay_rng
-        return with_seeded_workers(loader, self.seeds.for_evaluation()) if replays else loader
+        loader = with_seeded_workers(loader, self.seeds.for_evaluation()) if replays else loader
+        if isinstance(loader, DataLoader) and loader.num_workers:
+            self._crews.callback(Crew(loader, shielded=True).close)
+        elif isinstance(loader, EvaluationLoader):
+            loader.loader.source.is_shielded = True
+            self._crews.callback(loader.loader.source.close)
+        return loader
+
+    def unresumable_loaders(self) -> list[str]:
+        """Those that are unmanaged, and have no state for Lightning to save."""
+        loaders = getattr(names.combined_loader(self.trainer.fit_loop), "flattened", ())
+        return [type(each).__name__ for each in loaders if not (isinstance(each, Feed) or saves_itself(each))]
 
     # What the mixin and the callback offer
 

@@ -2,7 +2,8 @@
 
 from copy import deepcopy
 
-from lsamplers.core.stored import State, digest
+from lsamplers.core.contents import content_digest
+from lsamplers.core.stored import State
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 
 
@@ -24,10 +25,10 @@ class DataModuleState(Part):
         self._kept = None
 
     def finish(self) -> None:
-        self._final_digest = digest(self._live())
+        self._final_digest = content_digest(self._live())
 
     def is_untouched(self) -> bool:
-        return self._final_digest is None or self._final_digest == digest(self._live())
+        return self._final_digest is None or self._final_digest == content_digest(self._live())
 
     def amend(self, checkpoint: State) -> None:
         if self._kept is not None:
@@ -38,5 +39,5 @@ class DataModuleState(Part):
         self.put_back()
 
     def put_back(self) -> None:
-        if self._datamodule is not None and self._kept and digest(self._kept) != digest(self._live()):
+        if self._datamodule is not None and self._kept and content_digest(self._kept) != content_digest(self._live()):
             self._datamodule.load_state_dict(deepcopy(self._kept))

@@ -1,0 +1,149 @@
+"""A bounded search through the user's objects. It reads only what they store, so it runs none of their code."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_LEAVES = (*SCALARS, np.ndarray, torch.Tensor, range, type, ModuleType, BuiltinFunctionType, set, frozenset)
+OWNERS = frozenset({"Trainer", "LightningModule", "LightningDataModule", "Fabric"})
+"""Classes through which everything else can be reached."""
+_NEVER_ENTERED = OWNERS | {"Logger", "Thread", "BaseProcess", "_BaseDataLoaderIter"}
+_MOST_SLOTS, _DEEPEST = 20_000, 12
+_FEW, _MANY = 32, 4096  # items of a container: of samples or names, and of datasets or transforms
+_MODULE_PLUMBING = frozenset(vars(torch.nn.Module())) - {"_modules"}
+
+
+class Slot(NamedTuple):
+    """A place where an object keeps a value."""
+
+    path: str
+    table: Any
+    key: Any
+    parent: str  # the path of the object that the table belongs to
+
+    @property
+    def value(self) -> Any:
+        """As it is now."""
+        try:
+            return self.table[self.key]
+        except LookupError:
+            return None
+
+    @property
+    def is_writable(self) -> bool:
+        return isinstance(self.table, MutableMapping | list)
+
+
+def class_names(thing: object) -> frozenset[str]:
+    """Of its class and all bases, which identifies classes that we do not import."""
+    kind: type = type(thing)
+    return _class_names(kind)
+
+
+@lru_cache(maxsize=4096)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
+def attributes_of(thing: object) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def walk(root: object, avoid: frozenset[str] = frozenset()) -> Iterator[Slot]:
+    """The slots of `root` and of what it holds, nearest first. Classes named in `avoid` are not entered."""
+    waiting, seen, left = deque([("", root, 0)]), {id(root)}, _MOST_SLOTS
+    while waiting and left > 0:
+        path, thing, depth = waiting.popleft()
+        for slot in _slots(path, thing):
+            yield slot
+            value, left = slot.table[slot.key], left - 1
+            if issubclass(type(value), _LEAVES) or id(value) in seen or depth == _DEEPEST:
+                continue
+            if not (names := class_names(value)) & _NEVER_ENTERED and not names & avoid:
+                seen.add(id(value))
+                waiting.append((slot.path, value, depth + 1))
+
+
+def _slots(path: str, thing: Any) -> Iterator[Slot]:
+    kind, table = type(thing), cast(Any, attributes_of(thing))
+    for name in list(table):
+        if name not in _MODULE_PLUMBING or not issubclass(kind, torch.nn.Module):
+            yield Slot(f"{path}.{name}", table, name, path)
+    if issubclass(kind, dict):
+        keys, table = list(islice(dict.keys(thing), _room(next(iter(dict.values(thing)), None), _FEW * 2))), thing
+    elif issubclass(kind, list | tuple):
+        items: Any = (list if issubclass(kind, list) else tuple).__iter__(thing)
+        first = list(islice(items, _MANY))
+        keys, table = list(range(min(len(first), _room(first[0], _FEW) if first else 0))), thing
+        table = table if kind in (list, tuple) else tuple(first)  # a subclass may compute its items
+    else:
+        table = MappingProxyType(_captured(thing))
+        keys = list(table)
+    if issubclass(kind, dict) and kind.__getitem__ is not dict.__getitem__:
+        table = MappingProxyType({key: dict.__getitem__(thing, key) for key in keys})
+    for key in keys:
+        yield Slot(f"{path}[{key}]", table, key, path)
+
+
+def _room(first: object, otherwise: int) -> int:
+    return _MANY if callable(first) or issubclass(type(first), torch.utils.data.Dataset) else otherwise
+
+
+def _captured(thing: Any) -> dict[str, Any]:
+    """What a callable carries along, and what an object has in slots or its class has in their place."""
+    kind: Any = type(thing)
+    if issubclass(kind, partial):
+        return {"func": thing.func, "args": thing.args, "keywords": thing.keywords}
+    if kind is MethodType:
+        return {"self": thing.__self__}
+    if kind is FunctionType:
+        cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
+        used = {name: thing.__globals__.get(name) for name in thing.__code__.co_names}
+        found = {name: value for name, value in used.items() if is_generator(value)}
+        for name, cell in cells:
+            with suppress(ValueError):  # an empty cell
+                found[name] = cell.cell_contents
+        return {"defaults": thing.__defaults__, **found}
+    found, own = {}, attributes_of(thing)
+    for name, value in _shared(kind):
+        with suppress(AttributeError):  # an empty slot
+            found[name] = value.__get__(thing) if type(value) is MemberDescriptorType else value
+    return {name: value for name, value in found.items() if name not in own}
+
+
+@lru_cache(maxsize=4096)
+def _shared(kind: type) -> list[tuple[str, Any]]:
+    """A class's slots and generators, and the global generators that its methods use to read or transform."""
+    found: dict[str, Any] = {}
+    for base in kind.__mro__[::-1]:
+        for name, value in vars(base).items():
+            if is_generator(value) or (type(value) is MemberDescriptorType and "__slots__" in vars(base)):
+                found[name] = value
+            elif name in ("__getitem__", "__iter__", "__call__", "forward") and type(value) is FunctionType:
+                used = {each: value.__globals__.get(each) for each in value.__code__.co_names}
+                found |= {each: held for each, held in used.items() if is_generator(held) or _is_transform(held)}
+    return list(found.items())
+
+
+def _is_transform(value: object) -> bool:
+    return callable(value) and not issubclass(type(value), (*_LEAVES, FunctionType)) and bool(attributes_of(value))
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator of torch, NumPy or `random`, other than the global ones."""
+    if not issubclass(type(value), torch.Generator | random.Random | np.random.RandomState | np.random.Generator):
+        return False
+    shared = torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+    return not (isinstance(value, random.SystemRandom) or any(value is each for each in shared))

@@ -1,0 +1,172 @@
+"""Fetching the batches of a map-style dataset. `indexed.py` adds how its order follows changes and is saved."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from copy import copy
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from lsamplers.core import group
+from lsamplers.core.contents import glimpse, is_witnessed
+from lsamplers.core.errors import warn_not_exact
+from lsamplers.core.generators import origins_of
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.stored import State
+from lsamplers.loading.arrays import Gather, gatherer
+from lsamplers.loading.index_worker import IndexServer, readers
+from lsamplers.loading.source import Source
+from lsamplers.loading.witness import Witness, outside_settings
+from lsamplers.loading.workers import Workers, pinned
+from lsamplers.samplers.base import ResumableSampler
+from lsamplers.samplers.batch import BatchSampler
+from lsamplers.samplers.order import as_lists
+
+_UNKNOWN: Any = object()
+
+
+class IndexedReading(Source):
+    sampler: ResumableSampler
+
+    def __init__(self, dataset: Any, options: dict[str, Any], batches: BatchSampler, collated: bool) -> None:
+        super().__init__(dataset, options, batches.sampler)
+        self.batches = batches
+        self.collated = collated  # False with batch_size=None, where the dataset gets the sampler's items as they are
+        self.single = False  # those items are single indices
+        self._origins: dict[str, int] | None = None  # of the private generators
+        self._witness: Witness | None = None
+        self._to_check: Witness | None = None
+        self._settings: Any = _UNKNOWN  # of the data, when it was last looked at
+        self._is_steered = False  # something has changed those between epochs
+        self._has_stale_workers = False  # which persistent workers did not see
+
+    def _readers(self) -> dict[str, Any]:
+        return readers(self.dataset, self.options["collate_fn"])
+
+    def _order_epoch(self) -> int:
+        return self.position.epoch
+
+    def _look_at_data(self, shared: bool) -> None:
+        """Before a pass."""
+        if not self.replay_rng:
+            return
+        if self._origins is None:
+            self._origins = origins_of(self._readers())
+        if shared:  # the state is one rank's, so all go by that rank's
+            self._origins = group.from_first(self._origins)
+        if self._was_changed_from_outside(now := outside_settings(self._readers())):
+            self._is_steered, self._has_stale_workers = True, self._has_stale_workers or self._workers_persist()
+        if self._to_check is not None and self._to_check.epoch != self.position.epoch and self._is_steered:
+            self._to_check = None
+        self._settings = now
+
+    def _workers_persist(self) -> bool:
+        return self._workers is not None and self.options["persistent_workers"]
+
+    def _was_changed_from_outside(self, now: object) -> bool:
+        return self._settings is not _UNKNOWN and None not in (now, self._settings) and now != self._settings
+
+    def announce(self, epoch: int) -> None:
+        if self._settings is _UNKNOWN and self.replay_rng:
+            self._settings = outside_settings(self._readers())
+
+    def _end_pass(self) -> None:
+        if not self.options["num_workers"]:
+            self.close()
+            self._settings = outside_settings(self._readers()) if self.replay_rng else None
+
+    def read(self) -> Iterator[Any]:
+        position, epoch = self.position, self.position.epoch
+        while position.epoch == epoch and self._has_batches_left():
+            for cursor, batch in self._fetch():
+                position.move_to(epoch, cursor)
+                yield batch
+                if position.cursor != cursor or position.epoch != epoch:
+                    break  # moved from outside, so what was prefetched is of no use
+            else:
+                return
+
+    def _has_batches_left(self) -> bool:
+        return self.batches.steps_left(self.position.cursor) > 0
+
+    def _can_be_gathered(self) -> bool:
+        # Only the dataset itself understands negative indices.
+        return "indices" not in self.sampler.columns or self.sampler.columns["indices"].min(initial=0) >= 0
+
+    def _can_be_witnessed(self) -> bool:
+        return True
+
+    def _fetch(self) -> Iterator[tuple[int, Any]]:
+        is_plain = self.collated and self.options["collate_fn"] is default_collate and self._can_be_gathered()
+        gather = gatherer(self.dataset) if is_plain else None
+        fetched = self._served() if gather is None else self._gathered(gather)
+        # In a plain loop the state is the same on every rank, so it cannot hold one rank's batch.
+        is_alone = self.position.is_lent or self.per_rank or self.world_size == 1
+        watches, epoch = self.replay_rng and is_alone and self._can_be_witnessed(), self.position.epoch
+        for number, (cursor, indices, key, batch) in enumerate(fetched):
+            if watches and is_witnessed(number):
+                self._witness = Witness(epoch, indices, key, glimpse(batch))
+            yield cursor, batch
+
+    def _gathered(self, gather: Gather) -> Iterator[tuple[int, Any, int, Any]]:
+        plan, pins, (check, self._to_check) = copy(self.batches), self.options["pin_memory"], (self._to_check, None)
+        if check is not None:
+            check.compare(gather(np.array(check.indices)))
+        for block, cursor, stride in plan.blocks_from(plan.cursor, self._order_epoch()):
+            for rows in block:
+                cursor += stride
+                yield cursor, rows, 0, pinned(gather(rows)) if pins else gather(rows)
+
+    def _served(self) -> Iterator[tuple[int, Any, int, Any]]:
+        if self._workers is None:
+            server = IndexServer(self.dataset, self.options["collate_fn"], self.collated, self._origins or {})
+            self._workers = Workers(server, self.options, self.position.is_lent or self.is_shielded)
+        key, (check, self._to_check) = (
+            derive_key(self.seed_for_fetches(), "fetch", self.position.epoch, self.rank),
+            (self._to_check, None),
+        )
+        asked: deque[tuple[int, Any, int]] = deque()
+
+        def requests(planned: Iterator[tuple[int, Any]]) -> Iterator[tuple[Any, int | None]]:
+            for cursor, indices in planned:
+                asked.append((cursor, indices[0] if self.single else indices, derive_key(key, cursor)))
+                yield asked[-1][1], asked[-1][2] if self.replay_rng else None
+
+        again = [] if check is None else [(check.indices, check.key)]
+        batches = self._workers.fetch(
+            chain(again, requests(self._requests())), derive_key(key, "workers", self.position.cursor)
+        )
+        if check is not None:
+            check.compare(next(batches))
+        for batch in batches:
+            yield *asked.popleft(), batch
+
+    def _requests(self) -> Iterator[tuple[int, Any]]:
+        """The indices of each batch that is left, and the cursor after it."""
+        plan = copy(self.batches)
+        for block, cursor, stride in plan.blocks_from(plan.cursor, self._order_epoch()):
+            yield from zip(range(cursor + stride, 2**63, stride), as_lists(block), strict=False)
+
+    # Saving
+
+    def _describe_reading(self) -> State:
+        witness, is_steered = self._witness, self._is_steered
+        if witness is not None and (witness.epoch != self.position.epoch or not self.position.has_begun):
+            # The last epoch's says nothing about data that a hook has changed since, or will.
+            is_steered |= self._was_changed_from_outside(now := outside_settings(self._readers()))
+            witness = None if is_steered or now is None else witness
+        flags = {"steered": is_steered, "stale_workers": self._has_stale_workers}
+        return {"generators": self._origins, "witness": witness and witness.saved(), **flags}
+
+    def _load_reading(self, state: Mapping[str, Any], is_same_data: bool) -> None:
+        self.close()
+        self._origins, self._is_steered = state.get("generators"), state.get("steered", False)
+        is_mine = is_same_data and self.replay_rng and (self.per_rank or not self.rank)
+        self._witness = self._to_check = Witness.loaded(state.get("witness")) if is_mine else None
+        if state.get("stale_workers"):
+            warn_not_exact(
+                "the dataset was changed between epochs, which its persistent workers never saw and the new ones do",
+                "Leave out persistent_workers, or keep what changes in shared memory",
+            )

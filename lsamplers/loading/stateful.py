@@ -1,0 +1,145 @@
+"""A loader with `state_dict` and `load_state_dict`. It resumes from its own state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from lsamplers.core import generators
+from lsamplers.core.contents import Digest, digest_of, glimpse
+from lsamplers.core.errors import RESTART, StateMismatchError, warn_not_exact
+from lsamplers.core.objects import walk
+from lsamplers.core.stored import State, pack, unpack
+from lsamplers.loading.iterables import LoaderSource
+from lsamplers.loading.stream_passes import END
+
+
+class _Last(NamedTuple):
+    """The last batch that was handed over.
+
+    Loaders disagree on what a state at the end of a pass means. So a resume goes back to before this batch, reads it
+    again, and then does what the run did.
+    """
+
+    number: int  # of its pass
+    epoch: int  # that the samplers were told
+    done: int  # with it
+    before: Any  # the loader's state, unless the pass began with it
+    after: Any
+    contents: Any
+    generators: State  # which its state may leave out, as torchdata's does the one that seeds its workers
+    saw_end: bool = False  # the run asked for another, and there was none
+
+
+class StatefulSource(LoaderSource):
+    kind = "stateful"
+    resumes = "from its own state"
+    _last: _Last | None = None
+    _owes_end = False
+
+    def read(self) -> Iterator[Any]:
+        position, epoch = self.position, self.position.epoch
+        if not position.cursor or self._iterator is None:
+            self._iterate(epoch)
+        while position.epoch == epoch:
+            batch = self._next(epoch, position.cursor)
+            if batch is END:
+                self._last = self._last._replace(saw_end=True) if self._last and position.cursor else self._last
+                return
+            before = self._last.after if self._last and position.cursor else None
+            position.move_to(epoch, position.cursor + 1)
+            after, states = pack(self.loader.state_dict()), generators.states_of(self._generators)
+            self._last = _Last(epoch, self._epoch_told, position.cursor, before, after, glimpse(batch), states)
+            yield batch
+
+    def _iterate(self, number: int, batch: int = 0) -> None:
+        super()._iterate(number, batch)
+        self._generators = generators.find(self.loader, frozenset({"Dataset"}))
+
+    def _end_pass(self) -> None:
+        if self._owes_end and self._last is not None:  # resumed after its last batch
+            self._next(self._last.number, self._last.done)
+        self._owes_end = False
+        self._drop_iterator()
+
+    def take_changes(self, live: "StatefulSource") -> None:
+        super().take_changes(live)
+        if self._last and live._last and self._last[:3] == live._last[:3]:
+            self._last = live._last
+
+    def _cut(self) -> list[Any]:
+        workers = getattr(self.loader, "num_workers", None)
+        return [self.batch_size, self.world_size, workers if type(workers) is int else None]
+
+    def _describe(self) -> State:
+        last = self._last and self._last._replace(
+            contents=digest_of(self._last.contents), generators=pack(self._last.generators)
+        )
+        return {**self._shared_entries(), "last": last and last._asdict(), "cut": self._cut()}
+
+    def _require_place(self, state: Mapping[str, Any]) -> None:
+        # Only a state that says how many ranks wrote it lets its loader share out the rest anew.
+        keys = {str(slot.key) for slot in walk(state.get("last"))}
+        if state["world_size"] == self.world_size or not keys & {"world_size", "num_canonical_nodes"}:
+            super()._require_place(state)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        saved, told = state["last"], self._epoch_told
+        self._load_shared(state)
+        self._last = saved and _Last(
+            **{**saved, "contents": Digest(saved["contents"]), "generators": unpack(saved["generators"])}
+        )
+        if self._last is None:
+            return
+        is_same_cut, is_inside = list(state["cut"]) == self._cut(), bool(state["batch"])
+        with self._as_mismatch():
+            self.announce(self._last.epoch)
+            if self._last.before is not None and (is_same_cut or not is_inside):
+                self._read_again(self._last, compare=is_same_cut and self.replay_rng)
+            else:
+                self._recut(state)
+                self.loader.load_state_dict(unpack(self._last.after))
+                self._iterate(self._last.number, self.position.cursor or self._last.done)
+            generators.restore(self._generators, self._last.generators)
+            self._owes_end = self._last.saw_end and is_inside
+            if self._last.saw_end and not is_inside:
+                self._next(self._last.number, self._last.done)
+        if not is_inside:
+            self._drop_iterator()
+            self._epoch_told = told
+
+    def _read_again(self, last: _Last, compare: bool) -> None:
+        self.loader.load_state_dict(unpack(last.before))
+        self._iterate(last.number, last.done - 1)
+        batch = self._next(last.number, last.done - 1)
+        if compare and digest_of(glimpse(batch)) != digest_of(last.contents):
+            warn_not_exact(
+                f"from its own state, the {type(self.loader).__name__} gave another batch than was trained on",
+                "Restore its data, and let its state hold all that it keeps, such as generators and shuffle buffers",
+            )
+
+    def _recut(self, state: Mapping[str, Any]) -> None:
+        """Count from the end, so that the epoch ends when the loader does."""
+        (size, ranks, _), length = state["cut"], self.length()
+        if state["batch"] and length is not None and state["batches"] is not None:
+            left = (state["batches"] - state["batch"]) * (size or 1) * ranks
+            left = -(-left // ((self.batch_size or 1) * self.world_size))
+            self.position.move_to(state["epoch"], max(1, length - left))
+
+    @contextmanager
+    def _as_mismatch(self) -> Iterator[None]:
+        try:
+            yield
+        except Warning:
+            raise
+        except Exception as error:
+            self._last = None
+            raise StateMismatchError(
+                f"The {type(self.loader).__name__} rejects its saved state ({type(error).__name__}: {error}). "
+                f"Build it as it was, {RESTART}"
+            ) from error
+
+    def _take_over(self, state: Mapping[str, Any]) -> None:
+        if self.outlives_reloads and self.is_resumed and state["kind"] == self.kind:
+            self._load(state)
+        else:
+            self._restart(state)

@@ -1,0 +1,55 @@
+"""A recent batch of indexed data, which a resume fetches again to notice state that nothing has saved."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lsamplers.core.attributes import stamp
+from lsamplers.core.contents import Digest, digest_of, glimpse
+from lsamplers.core.errors import warn_not_exact
+from lsamplers.core.objects import OWNERS, class_names, walk
+from lsamplers.core.stored import State
+
+
+class Witness(NamedTuple):
+    epoch: int
+    indices: Any
+    key: int  # that the fetch was seeded with
+    contents: Any
+
+    def saved(self) -> State:
+        return {
+            "epoch": self.epoch,
+            "indices": np.asarray(self.indices).tolist(),
+            "key": self.key,
+            "digest": digest_of(self.contents),
+        }
+
+    @classmethod
+    def loaded(cls, saved: Mapping[str, Any] | None) -> "Witness | None":
+        return saved and cls(saved["epoch"], saved["indices"], saved["key"], Digest(saved["digest"]))  # type: ignore[return-value]
+
+    def compare(self, batch: Any) -> None:
+        if digest_of(glimpse(batch)) != digest_of(self.contents):
+            warn_not_exact(
+                f"a batch that was read again (indices {self.indices!s:.60}) is not what was trained on. Either other "
+                "data lies behind those indices, or the dataset, a transform or collate_fn keeps state of its own",
+                "Restore the data, or let that object draw from a generator or define lsamplers_seed(seed)",
+            )
+
+
+def outside_settings(root: object) -> dict[str, str] | None:
+    """What a hook may set between epochs, in brief. None if the data can look at the run by itself."""
+    settings = {}
+    for slot in walk(root):
+        names = class_names(value := slot.value)
+        if (
+            names & OWNERS
+            or names & {"SynchronizedBase", "_CData", "BaseProxy"}
+            or (type(value) is torch.Tensor and value.is_cpu and value.is_shared())
+        ):
+            return None
+        settings[slot.path] = stamp(value, 8, 1) or type(value).__name__
+    return settings
