@@ -21,6 +21,7 @@ from lsamplers.samplers.families.mixture import MixtureSampler
 from lsamplers.samplers.families.stream import StreamSampler
 from lsamplers.samplers.families.weighted import WeightedSampler
 from lsamplers.samplers.families.wrapped import WrappedSampler
+from lsamplers.trainer.fabric import setup_loader
 from lsamplers.trainer.mixin import ResumableMixin
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ __all__ = [
     "WrappedSampler",
     "permute",
     "sampler_from_config",
+    "setup_loader",
 ]
 
 

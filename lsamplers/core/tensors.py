@@ -1,11 +1,14 @@
 """Copying and comparing tensors, alone or inside a state."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
 from typing import Any, TypeGuard
 
 import torch
+
+from lsamplers.core.contents import glimpse
+from lsamplers.core.stored import digest
 
 SMALL = 2**16  # elements
 
@@ -35,13 +38,25 @@ def equal(live: torch.Tensor, kept: torch.Tensor) -> bool:
 
 
 def restore_tensors(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    layers = dict(module.named_modules(remove_duplicate=False)) if tensors else {}
     for name, kept in tensors.items():
         path, _, leaf = name.rpartition(".")
-        live = getattr(module.get_submodule(path), leaf)
-        if live.shape == kept.shape and not live.is_inference():
+        if path not in layers:  # the model has changed, which Lightning has been told to accept
+            continue
+        if not isinstance(live := getattr(layers[path], leaf, None), torch.Tensor):  # it is made on first use
+            device = next(module.parameters(), kept).device
+            vars(layers[path]).pop(leaf, None)
+            layers[path].register_buffer(leaf, kept.to(device, copy=True), persistent=False)
+        elif (live.shape, live.dtype) == (kept.shape, kept.dtype) and not live.is_inference():
             live.data.copy_(kept)
         else:
-            live.data = kept.to(live.device, copy=True)
+            live.data = kept.to(live.device, live.dtype if live.shape == kept.shape else kept.dtype, copy=True)
+
+
+def sample_of(tensors: Iterable[object]) -> str:
+    """A few values of each, because writes through `.data` leave no other trace."""
+    plain = (each for each in tensors if type(each) in (torch.Tensor, torch.nn.Parameter))
+    return digest([glimpse(each, 8) for each in plain])
 
 
 def is_plain(value: object) -> TypeGuard[torch.Tensor]:

@@ -26,6 +26,7 @@ class Surroundings:
     world_size: int = 1
     injects_sampler: bool = False
     overfitting: bool = False
+    shuffles: bool = True  # the injected sampler does, whatever the loader said
 
 
 def _iterates_plainly(loader: Any) -> bool:
@@ -88,7 +89,12 @@ def adopt(loader: Any, around: Surroundings) -> ResumableLoader | None:
         return None
     sampler = given_sampler(arguments)
     # The sampler that Lightning injects for training shuffles whatever the loader said, with one seed for all loaders.
-    injected = around.injects_sampler and not around.overfitting and type(sampler) is data.SequentialSampler
+    injected = (
+        around.injects_sampler
+        and around.shuffles
+        and not around.overfitting
+        and type(sampler) is data.SequentialSampler
+    )
     try:
         if around.overfitting:
             arguments = unshuffled(arguments)
@@ -108,6 +114,13 @@ def adopt(loader: Any, around: Surroundings) -> ResumableLoader | None:
 
 
 _REPLACED_UNDER_DDP = (data.SequentialSampler, data.RandomSampler)
+
+
+def apply_options(loader: ResumableLoader, pad: bool, trust_stream_state: bool) -> None:
+    """An option counts for the user's own ResumableLoader only where it is not at its default."""
+    if loader.batches is not None:
+        loader.batches.pad &= pad
+    loader.trust_stream_state |= trust_stream_state
 
 
 def source_around(loader: Any) -> LoaderSource:

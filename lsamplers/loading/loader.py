@@ -1,19 +1,18 @@
 """A DataLoader that can stop after any batch and continue with the same samples and the same randomness."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils import data
 from torch.utils.data import DataLoader
 
 from lsamplers.core import group, seeds
 from lsamplers.core.errors import flag, one_of, whole_number
-from lsamplers.core.permutation import derive_key
-from lsamplers.core.stored import State
-from lsamplers.loading import side_by_side
 from lsamplers.loading.arguments import Arguments, source_for
 from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.loop import Loop
 from lsamplers.loading.streams import StreamSource
 from lsamplers.loading.workers import FETCH_OPTIONS, with_defaults
 from lsamplers.samplers.batch import BatchSampler, agree_without_group
@@ -22,7 +21,7 @@ STATE_FOLLOWS = ContextVar("STATE_FOLLOWS", default=False)
 """Set while loaders are built for a resume, whose state may bring the arrays that fit the dataset."""
 
 
-class ResumableLoader:
+class ResumableLoader(Loop):
     """Takes DataLoader's arguments, and runs a DataLoader inside.
 
     It is not a subclass, because Lightning would rebuild one under DDP and so shard it twice.
@@ -73,18 +72,12 @@ class ResumableLoader:
         # DataLoader checks its own options and fills in their defaults.
         template = DataLoader((), 1 if arguments.collated else None, **{name: passed[name] for name in FETCH_OPTIONS})  # type: ignore[arg-type, var-annotated]
         options = {name: getattr(template, name) for name in FETCH_OPTIONS}
-        self.source = source = source_for(arguments, options, flag("pad", pad))
+        super().__init__(source := source_for(arguments, options, flag("pad", pad)))
         source.replay_rng = flag("replay_rng", replay_rng)
         self.on_mismatch, self.trust_stream_state = on_mismatch, trust_stream_state
         self.generator = generator or getattr(arguments.given, "generator", None)
         self.seed = None if seed is None else seeds.read_seed(seed)
         self._given = {"sampler": sampler, "batch_sampler": batch_sampler}
-        self.trainer_place: tuple[int, int] | None = None  # its rank and world size
-        self._step_seeds = [torch.initial_seed()]
-        self._seeds_agreed = False
-        self._is_new = True  # nothing has been read in its order
-        self._last_batch: tuple[int, int] | None = None  # the position after an epoch's last batch, once handed over
-        self._loops = 0  # that are running
         self._take_seed()
         source.asked_place = _asked_place(rank, world_size) or source.asked_place
         source.take_place(None)
@@ -110,13 +103,6 @@ class ResumableLoader:
     # What DataLoader shows
 
     dataset = property(lambda self: self.source.dataset)
-    rank = property(lambda self: self.source.rank)
-    world_size = property(lambda self: self.source.world_size)
-    replay_rng = property(lambda self: self.source.replay_rng)
-
-    @property
-    def epoch(self) -> int:
-        return self.source.position.epoch + (self._was_left_at_its_end() and not self._loops)
 
     @property
     def batches(self) -> BatchSampler | None:
@@ -130,6 +116,9 @@ class ResumableLoader:
 
     @property
     def batch_sampler(self) -> Any:
+        source = self.source
+        if isinstance(source, StreamSource) and source.batch_size is not None and source.original is None:
+            return data.BatchSampler((), source.batch_size, source.drop_last)  # as DataLoader's, which DeepSpeed reads
         return self._shown("batch_sampler", self.batches)
 
     def _shown(self, name: str, ours: Any) -> Any:
@@ -137,9 +126,7 @@ class ResumableLoader:
         if original is not None and original.shows_sampler:
             return getattr(original.loader, name)
         return (
-            ours
-            if self.trainer_place is None or original is not None or self._given[name] is None
-            else self._given[name]
+            ours if self.given_place is None or original is not None or self._given[name] is None else self._given[name]
         )
 
     @property
@@ -198,125 +185,12 @@ class ResumableLoader:
         original = getattr(vars(self).get("source"), "original", None)
         return original and original.loader
 
-    def __len__(self) -> int:
-        if not self.source.position.is_lent:
-            self.source.take_place(self.trainer_place)
-            self._notice_changes()
-        if (length := self.source.length()) is None:
-            raise TypeError("This loader has no length, because its stream or sampler has none.")
-        return length
-
-    def _notice_changes(self) -> None:
-        if isinstance(self.source, IndexedSource) and self.source.looks_changed():
-            self.source.refresh()
-
-    def __del__(self) -> None:
-        # Left to the cycle collector, workers lose their queues first and take five seconds each to stop.
-        if "source" in vars(self):
-            self.source.close()
-
-    def __bool__(self) -> bool:
-        return True
-
-    # Reading
-
-    def __iter__(self) -> Iterator[Any]:
-        """The rest of this epoch. While a Trainer uses the loader, anybody else gets a look that moves nothing."""
-        source, position = self.source, self.source.position
-        if position.is_lent:
-            yield from source.look()
-            return
-        together = self._open()
-        epoch, seed = position.epoch, seeds.of_rank(self._step_seeds, self.rank)
-        batches = group.while_all_have(source.read()) if together and source.ends_with_shortest else source.read()
-        self._loops += 1
-        try:
-            with side_by_side.BeingRead(source):
-                for batch in batches:
-                    self._last_batch = epoch, position.cursor
-                    if source.replay_rng:
-                        seeds.seed_globals(derive_key(seed, epoch, source.items_done()))
-                    yield batch
-        finally:
-            self._loops -= 1
-        if position.epoch == epoch:
-            source.finish_epoch()
-            if source.replay_rng:
-                seeds.seed_globals(derive_key(seed, epoch, "end"))
-
-    def _was_left_at_its_end(self) -> bool:
-        source = self.source
-        unmoved = self._last_batch == (source.position.epoch, source.position.cursor)
-        return unmoved and source.batches_done() == source.length()
-
-    def _finish_left_epoch(self) -> None:
-        """Until something else is asked of it, its state stays that of the last batch."""
-        if self._was_left_at_its_end():
-            self.source.finish_epoch()
-
-    def _open(self) -> bool:
-        """Returns whether all processes read this loader together."""
-        source = self.source
-        source.take_place(self.trainer_place)
-        self._finish_left_epoch()
-        side_by_side.catch_up(source)
-        source.refresh()
-        together = seeds.are_the_whole_group(source.world_size)
-        is_seeded = source.per_rank or source.sampler is None or source.sampler.seed_is_explicit
-        if together and not self._seeds_agreed:
-            self._step_seeds, self._seeds_agreed = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank)), True
-            if not source.per_rank:
-                source.suggest_seed(seeds.of_first_rank(source.seed))
-        elif 1 < source.world_size < group.process_count() and not is_seeded:
-            raise ValueError(
-                f"seed is None, but world_size={source.world_size} covers only some of the {group.process_count()} "
-                "processes, so they cannot agree on one. Pass a seed."
-            )
-        if self._is_new and not source.position.cursor:
-            side_by_side.set_apart(source)
-        self._is_new = False
-        source.open("the loader", together)
-        return together
-
-    def set_epoch(self, epoch: int) -> None:
-        if not self.source.position.is_lent:
-            self._finish_left_epoch()
-            self.source.set_epoch(whole_number("epoch", epoch))
-
-    def skip(self, n: int) -> None:
-        """Step over the next `n` batches of this epoch. They are not read, unless they are a stream's."""
-        source, position = self.source, self.source.position
-        if not self._loops:
-            self._finish_left_epoch()
-        source.refresh()
-        repeated = min(whole_number("n", n), source.repeated_skips)
-        n, length, source.repeated_skips = n - repeated, source.length(), source.repeated_skips - repeated
-        if length is not None and n > (left := length - source.batches_done() - position.changes.skip):
-            raise ValueError(f"n is {n}, but this epoch has {left} batches left. Skip the others in the next epoch.")
-        if position.is_lent:
-            position.queue(skip=position.changes.skip + n)
-        else:
-            source.skip(n)
-
     def indices_at(self, epoch: int, batch: int) -> list[int]:
         """This rank's samples in any batch, past or to come. Raises `ValueError` where they cannot be computed."""
         if not isinstance(self.source, IndexedSource):
             raise ValueError("A stream has no indices.")
         self._notice_changes()
         return self.source.indices_at(whole_number("epoch", epoch), whole_number("batch", batch))
-
-    # Saving
-
-    def state_dict(self) -> State:
-        return self.source.state(self._step_seeds)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`. If it does not fit, `on_mismatch` decides."""
-        position = self.source.position
-        self.source.take_place(self.trainer_place)
-        self.source.load(state, "The loader")
-        self._step_seeds, self._last_batch = list(state["step_seeds"]), None
-        self._is_new = not (position.epoch or position.cursor)
 
 
 def _asked_place(rank: int | None, world_size: int | None) -> tuple[int, int] | None:

@@ -48,3 +48,8 @@ def require_same_place(state: Mapping[str, Any], rank: int | None, world_size: i
             f"Each rank has data of its own, but rank {rank} was given the state of rank {state['rank']}. "
             f"Save and load it on every rank, {RESTART}"
         )
+
+
+def by_data_rank(states: list[State]) -> list[State]:
+    """Under tensor parallelism, several processes have one."""
+    return list({state["rank"]: state for state in states}.values())

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from lsamplers.core import generators
 from lsamplers.core.contents import Digest, digest_of, glimpse
 from lsamplers.core.errors import RESTART, StateMismatchError, warn_not_exact
-from lsamplers.core.objects import walk
+from lsamplers.core.objects import attributes_of, walk
 from lsamplers.core.stored import State, pack, unpack
 from lsamplers.loading.iterables import LoaderSource
 from lsamplers.loading.stream_passes import END
@@ -35,6 +36,7 @@ class StatefulSource(LoaderSource):
     resumes = "from its own state"
     _last: _Last | None = None
     _owes_end = False
+    _flags: Mapping[str, bool] = MappingProxyType({})  # the loader's, as they were before a load
 
     def read(self) -> Iterator[Any]:
         position, epoch = self.position, self.position.epoch
@@ -60,6 +62,19 @@ class StatefulSource(LoaderSource):
             self._next(self._last.number, self._last.done)
         self._owes_end = False
         self._drop_iterator()
+
+    def _drop_iterator(self) -> None:
+        # A loader may clear its "just restored" flag only at the end of its iterator, which Lightning stops short of.
+        if self._iterator is not None:
+            attributes_of(self.loader).update(self._flags)
+            self._flags = {}
+        super()._drop_iterator()
+
+    def _load_own(self, state: Any) -> None:
+        self._drop_iterator()
+        before = dict(attributes := attributes_of(self.loader))
+        self.loader.load_state_dict(unpack(state))
+        self._flags = {name: False for name, then in before.items() if then is False and attributes.get(name) is True}
 
     def take_changes(self, live: "StatefulSource") -> None:
         super().take_changes(live)
@@ -97,7 +112,7 @@ class StatefulSource(LoaderSource):
                 self._read_again(self._last, compare=is_same_cut and self.replay_rng)
             else:
                 self._recut(state)
-                self.loader.load_state_dict(unpack(self._last.after))
+                self._load_own(self._last.after)
                 self._iterate(self._last.number, self.position.cursor or self._last.done)
             generators.restore(self._generators, self._last.generators)
             self._owes_end = self._last.saw_end and is_inside
@@ -108,7 +123,7 @@ class StatefulSource(LoaderSource):
             self._epoch_told = told
 
     def _read_again(self, last: _Last, compare: bool) -> None:
-        self.loader.load_state_dict(unpack(last.before))
+        self._load_own(last.before)
         self._iterate(last.number, last.done - 1)
         batch = self._next(last.number, last.done - 1)
         if compare and digest_of(glimpse(batch)) != digest_of(last.contents):

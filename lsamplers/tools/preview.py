@@ -103,7 +103,7 @@ def preview(
     given = {"size": size if size is None else whole_number("--size", size, low=1), "sizes": sizes, "columns": columns}
     loader = build_from_config(_Preview, config, overrides, given)._training_loader()
     lines = {"sampler": repr(loader.sampler), "steps per epoch": ""}
-    if (plan := loader.batch_sampler) is None:
+    if (plan := loader.batches) is None:
         lines["steps per epoch"] = f"{len(loader):,}"
         return _table(lines)
     steps, by_rank = _batches(plan, world_size)

@@ -40,7 +40,7 @@ class ExactResume(Controls, Callback, StandaloneCallback):
         self.on_mismatch, self.exact_eval, self.pad, self.replay_rng = on_mismatch, exact_eval, pad, replay_rng
         self.trust_stream_state, self.unmanaged_loaders = trust_stream_state, unmanaged_loaders
         options_of(self)  # mistakes surface here, and not inside fit
-        self._needs_mixin = False
+        self._needs_mixin = self._is_launching = False
         self._run: Run | None = None  # of the latest fit
         self._patches: dict[str, Patches] = {}  # by what the Trainer is doing
 
@@ -75,7 +75,7 @@ class ExactResume(Controls, Callback, StandaloneCallback):
         if run := self._running(trainer):
             run.failed()
             return
-        is_wanted = isinstance(trainer.datamodule, Controls) or not self._needs_mixin
+        is_wanted = isinstance(trainer.datamodule, Controls) or self._is_launching or not self._needs_mixin
         if is_wanted and not any(each._running(trainer) for each in _all_of(trainer)):
             failure.forbid_saving(trainer, patches, failure.TOO_EARLY)
 
@@ -132,12 +132,13 @@ def _all_of(trainer: Trainer) -> list[ExactResume]:
     return sorted(ours, key=lambda callback: callback._needs_mixin)
 
 
-def install(trainer: Trainer) -> None:
+def install(trainer: Trainer, for_launcher: bool = False) -> None:
     """For the mixin. In a later fit on other data, this callback does nothing."""
     if not _all_of(trainer):
         callback = ExactResume()
         callback._needs_mixin = True
         trainer.callbacks = [callback, *trainer.callbacks]
+    _all_of(trainer)[0]._is_launching = for_launcher
 
 
 class AfterCallbacks(Callback, StandaloneCallback):
@@ -147,8 +148,8 @@ class AfterCallbacks(Callback, StandaloneCallback):
         self._run = run
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._run.module_hook.coming = None
+        self._run.hooks.batch_end = None
 
     def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
         if self._run.is_training:
-            self._run.module_hook.follow("on_train_epoch_end", self._run.after_end_hooks)
+            self._run.hooks.follow("on_train_epoch_end", self._run.after_end_hooks)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field, fields
 from enum import Enum
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
+from lsamplers.core.errors import StateMismatchError
 from lsamplers.core.stored import State, check_format, check_seal, seal
+from lsamplers.loading import state as loader_state
 
 KEY = "lsamplers"
 _UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
@@ -57,6 +60,7 @@ class RunState:
     point: SafePoint
     stopped: bool = False  # inside an epoch, whose end Lightning then acted out
     inexact: str | None = None  # why the checkpoint matches no safe point
+    ranks: int = 0  # that were training; 0 if that is not known
     data_seeds: list[int] = field(default_factory=list)
     step_seeds: list[int] = field(default_factory=list)
 
@@ -71,6 +75,15 @@ class RunState:
     switches: dict[str, bool] = field(default_factory=dict)
     metrics: Tensors = field(default_factory=dict)
     sums: list[dict[str, State]] = field(default_factory=list, metadata=_BY_RANK)
+    metric_objects: list[dict[str, State]] = field(default_factory=list, metadata=_BY_RANK)
+    generators: list[State] = field(default_factory=list, metadata=_BY_RANK)
+    own_buffers: list[Tensors] = field(default_factory=list, metadata=_BY_RANK)
+    cursors: dict[str, State] = field(default_factory=dict)
+    saved_step: list[str] = field(default_factory=list)
+    put_off_saves: list[str] = field(default_factory=list)
+    bucket_order: list[str] | None = None
+    platform: dict[str, str] = field(default_factory=dict)
+    filled_lists: list[str] = field(default_factory=list)
     early_stops: list[str] = field(default_factory=list)
     validation_due: bool = False
     validation_interval: int | None = None
@@ -84,7 +97,9 @@ BY_RANK = [entry.name for entry in fields(RunState) if entry.metadata == _BY_RAN
 def write(checkpoint: State, state: RunState) -> None:
     point = {**state.point._asdict(), "owed": state.point.owed.value}
     passes = {name: list(each) for name, each in state.passes.items()}
-    checkpoint[KEY] = seal({**vars(state), "point": point, "passes": passes}, *_UNSEALED)
+    checkpoint[KEY] = seal(
+        {**vars(state), "point": point, "passes": passes, "tensor_names": sorted(state.tensors)}, *_UNSEALED
+    )
 
 
 def read(checkpoint: State) -> RunState | None:
@@ -94,10 +109,26 @@ def read(checkpoint: State) -> RunState | None:
     saved: Any = checkpoint[KEY]
     check_format("run", saved, ("point", *_UNSEALED))
     check_seal("run", saved, *_UNSEALED)
-    entries = {name: value for name, value in saved.items() if name not in ("version", "seal")}
+    _check_unsealed(saved)
+    entries = {name: value for name, value in saved.items() if name not in ("version", "seal", "tensor_names")}
     point = SafePoint(**{**saved["point"], "owed": Owed(saved["point"]["owed"])})
     passes = {name: Passes(*each) for name, each in saved["passes"].items()}
     return RunState(**{**entries, "point": point, "passes": passes})
+
+
+def _check_unsealed(saved: State) -> None:
+    loaders, per_rank, tensors = (saved[name] for name in _UNSEALED)
+    is_whole = (
+        all(isinstance(each, dict) for each in (loaders, per_rank, tensors))
+        and loaders.keys() == saved["passes"].keys()
+        and all(isinstance(states, list) for states in per_rank.values())
+        and all(isinstance(each, torch.Tensor) for each in tensors.values())
+        and tensors.keys() == set(saved.get("tensor_names", tensors))
+    )
+    if not is_whole:
+        raise StateMismatchError("The run's state is damaged: its loaders or tensors are. Use an earlier checkpoint.")
+    for state in (*loaders.values(), *chain.from_iterable(per_rank.values())):
+        loader_state.read(state)
 
 
 def format_of(checkpoint: State) -> int:

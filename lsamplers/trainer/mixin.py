@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lsamplers.trainer.launcher import guard_launching_trainer
 from lsamplers.trainer.options import Controls
 
 
@@ -18,6 +19,10 @@ class ResumableMixin(Controls):
                 f"{cls.__name__} is a LightningModule, and ResumableMixin goes on the LightningDataModule. "
                 "Without one, pass callbacks=[lsamplers.ExactResume()] to the Trainer."
             )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        guard_launching_trainer()
+        return super().__reduce_ex__(protocol)
 
     @property
     def trainer(self) -> Any:

@@ -12,11 +12,11 @@ from lsamplers.core import group
 from lsamplers.core.stored import State
 from lsamplers.trainer import checkpoint, failure
 from lsamplers.trainer.adapter import combined, counters, names
-from lsamplers.trainer.adapter.module_hook import ModuleHook
+from lsamplers.trainer.adapter.early_hooks import EarlyHooks
 from lsamplers.trainer.adapter.package import Trainer, is_ours, saves_on_exception
 from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import Owed, RunState
-from lsamplers.trainer.data import skipping
+from lsamplers.trainer.data import changing
 from lsamplers.trainer.data.run_data import RunData
 from lsamplers.trainer.options import Controls
 from lsamplers.trainer.parts.averages import Averages
@@ -24,10 +24,10 @@ from lsamplers.trainer.parts.base import Work
 from lsamplers.trainer.parts.parameters import Parameters
 from lsamplers.trainer.parts.sums import Sums
 from lsamplers.trainer.phases import OVER, Phase, Phases
-from lsamplers.trainer.reading import Reading
-from lsamplers.trainer.resuming import Resume
+from lsamplers.trainer.resume.reading import Reading
+from lsamplers.trainer.resume.resuming import Resume
+from lsamplers.trainer.resume.second_fit import EndedFit, optimization_setup
 from lsamplers.trainer.saving import Saving
-from lsamplers.trainer.second_fit import EndedFit, optimization_setup
 from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import Tracker
 from lsamplers.trainer.validating import Validations
@@ -51,7 +51,7 @@ class Run:
         self.phases, self.signals = Phases(), Signals(trainer)
         self.data = RunData(trainer, controls, self.phases, self.signals.heartbeat, patches)
         self.feeds, self.saving = self.data.feeds, Saving(self.data.feeds)
-        self.module_hook = ModuleHook(trainer, patches)
+        self.hooks = EarlyHooks(trainer, patches)
         self.validations = Validations(trainer, self.phases, self.signals, self.data.seed)
         self._reading: Reading | None = None
         self._resume: Resume | None = None
@@ -97,6 +97,8 @@ class Run:
 
     def checkpoint_restored(self) -> None:
         reading, self._reading = self._reading, None
+        if reading is not None:
+            reading.restore_precision()
         if reading is not None and reading.progress_was_changed():  # the user's hooks outrank our safe point
             self._begin_resuming(Resume(self.trainer, None, from_file=True))
 
@@ -109,6 +111,9 @@ class Run:
             )
         with self.phases.trial():
             yield
+
+    def saved_bucket_order(self) -> list[str] | None:
+        return None if self._resume is None or self._resume.saved is None else self._resume.saved.bucket_order
 
     def loader_epoch(self) -> int:
         """The epoch that train_dataloader() sees: on resume, the one it saw when it was last called."""
@@ -239,7 +244,7 @@ class Run:
     def before_batch(self) -> bool:
         """Returns whether the epoch has another batch."""
         self.after_batch()
-        if self.feeds.want_to_skip() and not skipping.carry_out(self.tracker, self.validations):
+        if self.feeds.have_changes() and not changing.carry_out(self.tracker, self.validations):
             return False
         self.tracker.begin(_STEP)
         return True
@@ -250,7 +255,7 @@ class Run:
     def batch_ended(self, arguments: tuple[Any, ...]) -> None:
         if self.tracker.part(Parameters).step_is_whole():
             self.tracker.reach(Owed.VALIDATION, combined.fetch_of_last_batch(self.trainer))
-            self.module_hook.coming = "on_train_batch_end", arguments
+            self.hooks.batch_end = arguments
             self.signals.poll()
 
     def after_batch(self) -> None:
@@ -309,9 +314,11 @@ class Run:
         return self.saving.meet_after_failure(self._own_state())
 
     def dump_checkpoint(self, dump: Callable[[], State]) -> State:
+        if self.is_training:
+            self.hooks.run_callbacks(round_counts=not self.phases.past_safe_point)
         # After an exception the other ranks are elsewhere, and a hook that logs might wait for them.
         if self.phases.now is not Phase.FAILED or group.process_count() == 1:
-            self.module_hook.run_early(lightning_will_call=self.phases.now not in OVER)
+            self.hooks.run_module(lightning_will_call=self.phases.now not in OVER)
         dumped = dump()
         if "lr_schedulers" in dumped:  # and not only the weights
             if self._reading is not None:
@@ -321,7 +328,7 @@ class Run:
         return dumped
 
     def save_after_fit(self, dumped: State) -> None:
-        self.module_hook.follow("on_save_checkpoint", lambda: self._write(dumped))
+        self.hooks.follow("on_save_checkpoint", lambda: self._write(dumped))
 
     def _write(self, dumped: State) -> None:
         if self.phases.now is not Phase.TRIAL and (state := self._state()) is not None:
@@ -341,6 +348,6 @@ class Run:
             return None
         state = self.tracker.state()
         state.data_seeds, state.step_seeds = self.data.seeds.data, self.data.seeds.steps
-        if hook := self.module_hook.owed():
-            state.inexact = f"the LightningModule's {hook} had not run for the last step"
+        if self.hooks.owes_batch_end():
+            state.inexact = "the LightningModule's on_train_batch_end had not run for the last step"
         return state

@@ -7,8 +7,9 @@ from uuid import uuid4
 
 from lsamplers.core import group
 from lsamplers.core.stored import State
+from lsamplers.loading.state import by_data_rank
 from lsamplers.trainer.checkpoint import BY_RANK, RunState, SafePoint
-from lsamplers.trainer.data.feeds import Feeds, by_data_rank
+from lsamplers.trainer.data.feeds import Feeds
 
 _PATIENCE = 4  # seconds
 
@@ -35,11 +36,11 @@ class Saving:
         self._last_reports: list[Any] | None = None  # from the run's end; empty if the others did not come
 
     def on_all_ranks(self, save: Callable[[], None]) -> None:
-        self._is_collective = True
+        outer, self._is_collective = self._is_collective, True
         try:
             save()
         finally:
-            self._is_collective = False
+            self._is_collective = outer
 
     def gather_for_good(self, state: RunState) -> None:
         """After the fit, one rank may well save alone."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, cast
 
 from lsamplers.core.stored import State
 from lsamplers.trainer.adapter import counters
@@ -11,18 +11,18 @@ from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint
 from lsamplers.trainer.data.feeds import Feeds, Marks
 from lsamplers.trainer.parts import PARTS
 from lsamplers.trainer.parts.averages import Averages
-from lsamplers.trainer.parts.base import Part, Work
+from lsamplers.trainer.parts.base import P, Part, Work
 from lsamplers.trainer.parts.datamodule_state import DataModuleState
 from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.parts.unsaved_buffers import UnsavedBuffers
 from lsamplers.trainer.phases import OVER, Phase, Phases
-
-P = TypeVar("P", bound=Part)
 
 
 class Tracker:
     def __init__(self, trainer: Trainer, phases: Phases, feeds: Feeds) -> None:
         self.trainer, self.phases, self.feeds = trainer, phases, feeds
-        self.parts = [kind(trainer, phases) for kind in PARTS]
+        self.parts = [kind(trainer, phases, self.part) for kind in PARTS]
+        self._by_kind: dict[type, Any] = {type(part): part for part in self.parts}
         self.point: SafePoint | None = None
         self._marks: Marks | None = None  # None between epochs, where the loaders themselves stand still
         self._recorded: RunState | None = None  # as the run stopped or ended
@@ -34,7 +34,7 @@ class Tracker:
         return [getattr(part, name) for part in self.parts if getattr(type(part), name) is not getattr(Part, name)]
 
     def part(self, kind: type[P]) -> P:
-        return next(part for part in self.parts if isinstance(part, kind))
+        return cast(P, self._by_kind[kind])
 
     def reach(self, owed: Owed, marks: Marks | None) -> None:
         """The present is a safe point."""
@@ -96,7 +96,7 @@ class Tracker:
 
     def _record(self) -> RunState:
         assert self.point is not None
-        state = RunState(self.point)
+        state = RunState(self.point, ranks=self.trainer.world_size)
         for part in self.parts:
             part.record(state)
         return state
@@ -112,7 +112,8 @@ class Tracker:
         self.take_changes()
         state = self._state() if self._final is None else replace(self._final)
         if not self.part(Parameters).is_untouched():
-            state.tensors, state.inexact = {}, None
+            state.inexact = None
+            state.tensors = self.part(UnsavedBuffers).changed()
         if self._marks is None:
             self.feeds.refresh(strict=False)
         self.feeds.save(state, self._marks or self.feeds.marks())

@@ -101,7 +101,11 @@ composed_handlers = Name[type]("trainer.connectors.signal_connector._HandlersCom
 signal_connector_class = Name[type]("trainer.connectors.signal_connector._SignalConnector", "package")
 fetcher_class = Name[type]("loops.fetchers._PrefetchDataFetcher", "package")
 
-# The averaging callbacks. They are checked where the Trainer has one.
+# Callbacks and strategies. They are checked where the Trainer has one.
+last_saved_step = Name[int]("_last_global_step_saved", "ModelCheckpoint")
+defers_save = Name[bool]("_defer_save_until_validation", "ModelCheckpoint", since="2.6")
+drops_masks = Name[bool]("_make_pruning_permanent", "ModelPruning")
+wrap_model = Name[Callable[[Any], Any]]("_setup_model", "DDPStrategy")
 swa_update_epoch = Name[int]("_latest_update_epoch", "StochasticWeightAveraging")
 average_model = Name[Any]("_average_model", "WeightAveraging")
 
@@ -120,7 +124,11 @@ def _examples(trainer: Trainer, kind: str) -> Iterable[object]:
         "combined": lambda: [iter(package.utilities.CombinedLoader(range(1), "max_size_cycle"))],
         "fetcher": lambda: [fetcher_class(package)()],
     }
-    return makers[kind]() if kind in makers else [each for each in trainer.callbacks if is_a(each, kind)]
+    return (
+        makers[kind]()
+        if kind in makers
+        else [each for each in (*trainer.callbacks, trainer.strategy) if is_a(each, kind)]
+    )
 
 
 def check(trainer: Trainer) -> None:

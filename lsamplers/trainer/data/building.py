@@ -13,6 +13,7 @@ from lsamplers.core.permutation import derive_key
 from lsamplers.loading.adoption import (
     Surroundings,
     adopt,
+    apply_options,
     given_sampler,
     loader_arguments,
     require_iterable,
@@ -66,12 +67,14 @@ def _managed(trainer: Trainer, options: Options, around: Surroundings, name: str
     resumable = _kept(loader, around) if isinstance(loader, ResumableLoader) else adopt(loader, around)
     if resumable is not None:
         combined.warn_as_lightning_would(trainer, loader)
-        _apply(options, resumable)
-        _place(resumable, around)
-        return resumable, resumable.source
-    source = source_around(loader := combined.processed_by_lightning(trainer, loader))
-    source.replay_rng, source.on_mismatch = options.replay_rng, options.on_mismatch
-    source.take_place((around.rank, around.world_size))
+        apply_options(resumable, options.pad, options.trust_stream_state)
+        resumable.take_place(around.rank, around.world_size)
+        loader, source = resumable, resumable.source
+    else:
+        source = source_around(loader := combined.processed_by_lightning(trainer, loader))
+        source.take_place((around.rank, around.world_size))
+    source.replay_rng &= options.replay_rng
+    source.on_mismatch = source.on_mismatch if options.on_mismatch == "error" else options.on_mismatch
     return loader, source
 
 
@@ -85,21 +88,6 @@ def _kept(loader: ResumableLoader, around: Surroundings) -> ResumableLoader:
     return loader
 
 
-def _apply(options: Options, loader: ResumableLoader) -> None:
-    """An option counts for the user's own ResumableLoader only where it is not at its default."""
-    if loader.batches is not None:
-        loader.batches.pad &= options.pad
-    loader.source.replay_rng &= options.replay_rng
-    loader.trust_stream_state |= options.trust_stream_state
-    if options.on_mismatch != "error":
-        loader.on_mismatch = options.on_mismatch
-
-
-def _place(loader: ResumableLoader, around: Surroundings) -> None:
-    loader.trainer_place = around.rank, around.world_size
-    loader.source.take_place(loader.trainer_place)
-
-
 def evaluation_loaders(
     trainer: Trainer, options: Options, seed: int | None, build: Callable[[], Any], hook: str
 ) -> Any:
@@ -111,7 +99,7 @@ def evaluation_loaders(
         resumable = loader if isinstance(loader, ResumableLoader) else _adopt_for_evaluation(loader, around, exact)
         if resumable is None:
             return loader
-        _place(resumable, around)
+        resumable.take_place(around.rank, around.world_size)
         source = resumable.source
         if seed is not None:
             source.suggest_seed(derive_key(seed, name))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lsamplers.core import group
 from lsamplers.loading.source import Source
+from lsamplers.samplers.position import Changes
 from lsamplers.trainer.checkpoint import Passes
 from lsamplers.trainer.heartbeat import Heartbeat
 from lsamplers.trainer.phases import Phase, Phases
@@ -35,7 +36,7 @@ class Feed:
         self.behind = 0  # batches that a loaded state lacks
         self.limit = float("inf")  # batches that Lightning takes in an epoch
         self._steps: int | None = None  # in a pass, where the ranks' own lengths differ
-        self._pass_is_over = False
+        self._pass_is_over, self._seen_changes = False, Changes()
         self._ahead: _Ahead | None = None
         self._reading: Generator[Any, None, None] | None = None
 
@@ -138,6 +139,13 @@ class Feed:
     @skipping.setter
     def skipping(self, batches: int) -> None:
         self.source.position.queue(skip=batches)
+
+    def has_new_changes(self) -> bool:
+        """Whether something waits for the next epoch that did not when this was last asked."""
+        changes, seen = self.source.position.changes, self._seen_changes
+        self._seen_changes = changes
+        is_resized = changes.batch_size not in (None, seen.batch_size, self.source.batch_size)
+        return is_resized or (changes.reset is not None and changes.reset is not seen.reset)
 
     def skip(self) -> None:
         if self.skipping:

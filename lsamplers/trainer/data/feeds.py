@@ -9,17 +9,15 @@ from lsamplers.core import group
 from lsamplers.core.errors import RESTART, StateMismatchError
 from lsamplers.core.stored import State
 from lsamplers.loading.source import Fit
+from lsamplers.loading.state import by_data_rank
 from lsamplers.loading.structure import map_loaders
+from lsamplers.samplers.position import Changes
 from lsamplers.trainer.checkpoint import Passes, RunState
 from lsamplers.trainer.data.feed import Feed, Mark
 from lsamplers.trainer.data.following import Attributes
 
+NO_CHANGES = Changes()
 Marks = dict[str, Mark]
-
-
-def by_data_rank(states: list[State]) -> list[State]:
-    """Under tensor parallelism, several processes have one."""
-    return list({state["rank"]: state for state in states}.values())
 
 
 class Feeds:
@@ -73,8 +71,9 @@ class Feeds:
         for feed in self:
             feed.limit = batches
 
-    def want_to_skip(self) -> bool:
-        return any(feed.skipping for feed in self.by_name.values())
+    def have_changes(self) -> bool:
+        self.attributes.pass_on_batch_size()
+        return any(feed.source.position.changes != NO_CHANGES for feed in self.by_name.values())
 
     def marks(self) -> Marks:
         return {name: feed.mark() for name, feed in self.by_name.items()}

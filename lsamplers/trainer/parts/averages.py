@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from lsamplers.core.tensors import copied_to
+from lsamplers.core.tensors import copied_to, sample_of
 from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import Trainer, hooked_callbacks, is_a, overrides, shards_parameters
 from lsamplers.trainer.checkpoint import RunState, Tensors
@@ -33,7 +31,7 @@ def may_swap(trainer: Trainer) -> bool:
 
 @dataclass
 class _Swap:
-    before: str  # a few values of each parameter, because writes through `.data` leave no trace
+    before: str  # a sample of the parameters
     by_callback: bool  # which has yet to swap back
     has_copy: bool  # of the live weights
 
@@ -52,9 +50,7 @@ class Averages(Part):
             self._swap = _Swap(self._sample(), _callback_may_swap(self.trainer), is_worth_copying(self.trainer, work))
 
     def _sample(self) -> str:
-        plain = (each for each in self.module.parameters() if type(each) is torch.nn.Parameter)
-        readable = (each for each in plain if each.is_floating_point() and not (each.is_sparse or each.is_meta))
-        return repr([each.detach().flatten()[:8].tolist() for each in readable])  # as text, NaN equals NaN
+        return sample_of(self.module.parameters())
 
     def are_swapped_in(self) -> bool:
         return self._swap is not None and self._sample() != self._swap.before

@@ -1,15 +1,16 @@
 """What a run asks of each thing that it saves."""
 
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from lsamplers.core import group
 from lsamplers.core.stored import State
-from lsamplers.trainer.adapter.package import Trainer
+from lsamplers.trainer.adapter.package import Trainer, saves_on_exception
 from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState, SafePoint
 from lsamplers.trainer.phases import Phase, Phases
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Part")
 
 
 class Work(NamedTuple):
@@ -35,11 +36,30 @@ def of_this_rank(by_rank: list[T], otherwise: T) -> T:
     return by_rank[group.process_rank() % len(by_rank)] if by_rank else otherwise
 
 
+def shares_of_this_rank(state: RunState, by_rank: list[T]) -> list[T]:
+    """For what adds up over the ranks, so that on another number of them each share still counts once."""
+    if len(by_rank) == state.ranks:
+        return by_rank[group.process_rank() :: group.process_count()]
+    return [of_this_rank(by_rank, by_rank[0])] if by_rank else []  # one rank's has to stand for all
+
+
+class Finder(Protocol):
+    """Gives the run's part of that class."""
+
+    def __call__(self, kind: type[P]) -> P: ...
+
+
 class Part:
     """One thing beside the data that a resume must bring back. It defines only the methods that it needs."""
 
-    def __init__(self, trainer: Trainer, phases: Phases) -> None:
+    def __init__(self, trainer: Trainer, phases: Phases, others: "Finder") -> None:
+        self.others = others
         self.trainer, self.phases, self.module = trainer, phases, trainer.lightning_module
+        self._saves_on_exception = saves_on_exception(trainer)
+
+    def expects_checkpoint(self) -> bool:
+        """Whether one is likely before the next safe point, which makes a costly copy worth taking."""
+        return self._saves_on_exception or self.trainer.accumulate_grad_batches > 1
 
     # While training
 
@@ -72,9 +92,34 @@ class Part:
 
     # Resuming
 
-    def load(self, loaded: Loaded) -> None:
-        """Lightning has restored its own entries, and training is about to begin."""
+    def load(self, loaded: Loaded) -> str | None:
+        """Training is about to begin, and Lightning has restored its entries. Returns why this is not exact."""
+        return None
 
     def rewind(self, loaded: Loaded) -> str | None:
         """Undo the start hooks, which have run a second time in this epoch, or return why that cannot be done."""
         return None
+
+
+class LateLoaded(Part, Generic[T]):
+    """For what `on_train_start` may create or reset. It is put in after that, and again after the start hooks."""
+
+    _loaded: T | None = None
+
+    def _select(self, state: RunState) -> T:
+        raise NotImplementedError
+
+    def _put(self, saved: T) -> None:
+        raise NotImplementedError
+
+    def load(self, loaded: Loaded) -> None:
+        self._loaded = self._select(loaded.state)
+
+    def keep(self, work: Work) -> None:
+        if self._loaded:
+            self._put(self._loaded)
+            self._loaded = None
+
+    def rewind(self, loaded: Loaded) -> None:
+        if saved := self._select(loaded.state):
+            self._put(saved)

@@ -1,6 +1,5 @@
 """The buffers from before a forward pass, which moves statistics that a replay would move again."""
 
-from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
@@ -8,10 +7,12 @@ import torch
 from torch._utils import _flatten_dense_tensors
 
 from lsamplers.core.tensors import SMALL, checksum, equal, is_plain, restore_tensors, version
-from lsamplers.trainer.adapter.package import saves_on_exception
+from lsamplers.trainer.adapter.package import hooked
 from lsamplers.trainer.checkpoint import RunState, SafePoint, Tensors
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.phases import Phase
+
+_FIRST_LOOKS = 4
 
 
 class _Alike:
@@ -25,7 +26,10 @@ class _Alike:
 
     def keep(self) -> bool:
         """Returns whether they are still of the sizes that they had."""
-        self._kept = self._join(self._live) if len(self._live) > 1 else self._live[0].clone()
+        try:
+            self._kept = (self._join(self._live) if len(self._live) > 1 else self._live[0].clone()).detach()
+        except RuntimeError:  # one was given another number of dimensions
+            return False
         return self._kept.numel() == self._size
 
     def kept(self) -> Tensors:
@@ -33,40 +37,39 @@ class _Alike:
         return {name: piece.view(shape) for name, piece, shape in zip(self._names, pieces, self._shapes, strict=True)}
 
 
-@dataclass
 class _Large:
-    """A large buffer is copied only once it has been seen to change, and where a checkpoint may need that.
+    """A large buffer is copied only where a checkpoint may need that, and for each step only once it is seen to change.
 
     Writes through `.data` leave no trace, so its checksum is taken at ever longer intervals. The host never waits for
-    that: the answer arrives in `differed` some time later.
+    that: the answer arrives in `_differed` some time later.
     """
 
-    live: torch.Tensor
-    stamp: tuple[int, int]
-    checksum: torch.Tensor
-    differed: torch.Tensor
-    looks: int = 0
-    changes: bool = False
-    kept: torch.Tensor | None = None
+    def __init__(self, buffer: torch.Tensor, worth_a_copy: bool) -> None:
+        self.live, self._stamp, self._checksum = buffer, _stamp(buffer), checksum(buffer)
+        self._differed = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=buffer.is_cuda)
+        self._looks, self._changes, self._has_checksum = 0, False, True
+        self._kept = buffer.detach().to("cpu", copy=True) if worth_a_copy else None
 
-    @classmethod
-    def of(cls, buffer: torch.Tensor) -> "_Large":
-        flag = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=buffer.is_cuda)
-        return cls(buffer, _stamp(buffer), checksum(buffer), flag)
+    def keep(self, worth_a_copy: bool, before_hooks: bool) -> None:
+        stamp, self._looks = _stamp(self.live), self._looks + 1
+        is_due = before_hooks or self._looks <= _FIRST_LOOKS or self._looks.bit_count() == 1
+        if not self._changes and stamp == self._stamp and is_due:
+            self._differed.copy_(checksum(self.live) != self._checksum, non_blocking=not before_hooks)
+        self._changes, self._stamp = self._changes or stamp != self._stamp or bool(self._differed), stamp
+        self._is_certain = self._changes or is_due  # that it is now what `_kept` or `_checksum` says
+        if self._changes:
+            self._kept, self._has_checksum = None, before_hooks and not worth_a_copy
+            self._kept = self.live.detach().clone() if worth_a_copy else None
+            self._checksum = checksum(self.live) if self._has_checksum else self._checksum
+        elif worth_a_copy and before_hooks and self._kept is None:
+            self._kept = self.live.detach().to("cpu", copy=True)
 
-    def keep(self, worth_a_copy: bool) -> None:
-        stamp, self.looks = _stamp(self.live), self.looks + 1
-        if not self.changes and stamp == self.stamp and (self.looks <= 4 or self.looks.bit_count() == 1):
-            self.differed.copy_(checksum(self.live) != self.checksum, non_blocking=True)
-        self.changes, self.stamp = self.changes or stamp != self.stamp or bool(self.differed), stamp
-        self.kept = None
-        if self.changes and worth_a_copy:
-            self.kept = self.live.clone()
-
-    def may_have_changed(self, live: torch.Tensor, is_stepping: bool) -> bool:
-        if self.changes:
-            return is_stepping or _stamp(live) != self.stamp
-        return bool(checksum(live).cpu() != self.checksum.cpu())
+    def as_it_was(self, now: torch.Tensor) -> torch.Tensor | None:
+        """`now` if it has not changed, and None if what it was is not known."""
+        if self._has_checksum and bool(checksum(now).cpu() == self._checksum.cpu()):
+            return now
+        is_first_change = (self._is_certain or _stamp(now) != self._stamp) and not self._differed
+        return self._kept if self._changes or is_first_change else None
 
 
 def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
@@ -78,15 +81,12 @@ class Buffers(Part):
 
     def attach(self, patches: object) -> None:
         self._large: dict[str, _Large] = {}
-        self._saves_on_exception = saves_on_exception(self.trainer)
         self._find()
 
     def _find(self) -> None:
+        owners = list(self.module.named_modules())
         places = [
-            (f"{path}.{name}".lstrip("."), owner._buffers, name)
-            for path, owner in self.module.named_modules()
-            for name in owner._buffers
-            if name not in owner._non_persistent_buffers_set
+            (f"{path}.{name}".lstrip("."), each._buffers, name) for path, each in owners for name in each._buffers
         ]
         self._names, self._keys = [place[0] for place in places], [place[2] for place in places]
         self._tables = [place[1] for place in places]
@@ -104,57 +104,51 @@ class Buffers(Part):
             if buffer.numel() <= SMALL:
                 kinds.setdefault((buffer.dtype, buffer.device, min(buffer.ndim, 2)), {})[name] = buffer
             else:
-                large[name] = self._large.get(name) or _Large.of(buffer)
+                large[name] = self._large.get(name) or _Large(buffer, self.expects_checkpoint())
                 large[name].live = buffer
         self._small, self._large = list(map(_Alike, kinds.values())), large
+
+    def reach(self, point: SafePoint) -> None:
+        if self.phases.now in (Phase.RESUMING, Phase.STARTING):
+            self._find()  # a load or the start hooks may have added some
 
     def keep(self, work: Work) -> None:
         if self._holds_copies:
             return
+        self._holds_copies = True
         if work.phase is Phase.STARTING:
             self._find()
-        self._holds_copies = True
         if not self._names:
             return
         if not all(map(is_, map(dict.get, self._tables, self._keys), self._seen)):
             self._sort()
-        with torch.no_grad():
-            if not all([alike.keep() for alike in self._small]):  # noqa: C419 (each must be called)
-                self._sort()
-                for alike in self._small:
-                    alike.keep()
-            accumulates = self.trainer.accumulate_grad_batches > 1 or not self.module.automatic_optimization
-            for large in self._large.values():
-                if work.runs_twice:
-                    large.kept = large.live.to("cpu", copy=True)
-                else:
-                    large.keep(bool(work.hooks) or self._saves_on_exception or accumulates)
-
-    def reach(self, point: SafePoint) -> None:
-        if self.phases.now is Phase.STARTING:
-            self._find()  # its hooks may have added some
+        if not all([alike.keep() for alike in self._small]):  # noqa: C419 (each must be called)
+            self._sort()
+            for alike in self._small:
+                alike.keep()
+        for large in self._large.values():
+            is_rewound = work.runs_twice and bool(hooked(self.trainer, work.hooks))
+            large.keep(is_rewound or self.expects_checkpoint(), bool(work.hooks))
 
     def forget(self) -> None:
         self._holds_copies = False
 
-    def _changed(self) -> Tensors:
-        kept = {name: large.kept for name, large in self._large.items() if large.kept is not None}
+    def _changed(self) -> tuple[Tensors, list[str]]:
+        """As they were, and the names of those of which that is not known."""
+        live = self._live()
+        kept: dict[str, Any] = {name: each.as_it_was(live[name]) for name, each in self._large.items() if name in live}
         for alike in self._small:
             kept |= alike.kept()
-        live = self._live().items()
-        return {
-            name: kept[name].to("cpu", copy=True) for name, now in live if name in kept and not equal(now, kept[name])
-        }
+        known = {name: each for name, each in kept.items() if each is not None and name in live}
+        changed = (name for name, each in known.items() if each is not live[name] and not equal(live[name], each))
+        return {name: known[name].to("cpu", copy=True) for name in changed}, [
+            name for name in kept if kept[name] is None
+        ]
 
     def save(self, state: RunState) -> str | None:
-        if not self._holds_copies:
-            return None
-        state.tensors = state.tensors | self._changed()
-        live, is_stepping = self._live(), self.phases.of_training is Phase.STEPPING
-        for name, large in self._large.items():
-            if large.kept is None and name in live and large.may_have_changed(live[name], is_stepping):
-                return f"the large buffer {name} had changed in a step or hook that was not finished"
-        return None
+        changed, lost = self._changed() if self._holds_copies else ({}, [])
+        state.tensors = state.tensors | changed
+        return f"the large buffer {lost[0]} had changed in a step or hook that was not finished" if lost else None
 
     def rewind(self, loaded: Loaded) -> None:
-        restore_tensors(self.module, self._changed())
+        restore_tensors(self.module, self._changed()[0])

@@ -6,6 +6,7 @@ from lsamplers.core.tensors import version
 from lsamplers.trainer.adapter.package import shards_parameters
 from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint, Tensors
 from lsamplers.trainer.parts.base import Loaded, Part
+from lsamplers.trainer.parts.parameters import Parameters
 from lsamplers.trainer.phases import Phase
 
 
@@ -25,14 +26,17 @@ class PendingGradients(Part):
 
     def reach(self, point: SafePoint) -> None:
         """After a step, the gradient of a parameter that has just moved is used up."""
-        if self.phases.now is not Phase.STEPPING or point.owed is not Owed.VALIDATION:
+        if not self._parameters or self.phases.now is not Phase.STEPPING or point.owed is not Owed.VALIDATION:
             return
         self._stamps = {}
+        groups = (group for optimizer in self.others(Parameters).stepped for group in optimizer.param_groups)
+        stepped = {id(parameter) for group in groups for parameter in group["params"]}
         for name, parameter in self._parameters.items():
             if (
                 parameter.grad is not None
                 and not parameter.grad.is_sparse
                 and version(parameter) == self._versions[name]
+                and id(parameter) not in stepped
             ):
                 self._stamps[name] = _stamp(parameter.grad)
             self._versions[name] = version(parameter)

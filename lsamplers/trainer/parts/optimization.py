@@ -1,7 +1,8 @@
 """Optimizers and schedulers, as they were before a round of hooks."""
 
 from lsamplers.core.stored import State, digest
-from lsamplers.core.tensors import copied, copied_to
+from lsamplers.core.tensors import copied, copied_to, sample_of
+from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.parts.parameters import is_worth_copying
 
@@ -9,6 +10,7 @@ from lsamplers.trainer.parts.parameters import is_worth_copying
 class Optimization(Part):
     _schedules: tuple[list[State], list[list[State]]] | None = None  # the schedulers, and each optimizer's groups
     _optimizers: list[State] | None = None
+    _sample: str | None = None  # of their states, where those are not copied
 
     def keep(self, work: Work) -> None:
         if not work.hooks:
@@ -20,9 +22,24 @@ class Optimization(Part):
         is_local = not any(hasattr(each, "consolidate_state_dict") for each in optimizers)
         if self._optimizers is None and is_local and work.is_sure_to_be_undone and is_worth_copying(self.trainer, work):
             self._optimizers = [copied_to("cpu", each.state_dict()) for each in optimizers]
+        elif self._optimizers is None and work.is_sure_to_be_undone:
+            self._sample = self._sample or self._sample_states()
+
+    def _sample_states(self) -> str:
+        states = (state for optimizer in self.trainer.optimizers for state in getattr(optimizer, "state", {}).values())
+        return sample_of(value for state in states if isinstance(state, dict) for value in state.values())
+
+    def _problem(self) -> str | None:
+        is_lost = self._sample is not None and self._sample != self._sample_states()
+        return (
+            "a hook that a resume repeats had changed the state of an optimizer too large to copy" if is_lost else None
+        )
+
+    def save(self, state: RunState) -> str | None:
+        return self._problem()
 
     def forget(self) -> None:
-        self._schedules = self._optimizers = None
+        self._schedules = self._optimizers = self._sample = None
 
     def finish(self) -> None:
         if self._optimizers and digest(self._optimizers) == digest(
@@ -37,11 +54,12 @@ class Optimization(Part):
             checkpoint["lr_schedulers"][: len(self._schedules[0])] = self._schedules[0]
             self._put_groups_back([state.get("param_groups", []) for state in checkpoint.get("optimizer_states", [])])
 
-    def rewind(self, loaded: Loaded) -> None:
+    def rewind(self, loaded: Loaded) -> str | None:
         for optimizer, state in zip(self.trainer.optimizers, self._optimizers or (), strict=False):
             if _sizes(optimizer.param_groups) == _sizes(state["param_groups"]):
                 optimizer.load_state_dict(state)
         self.put_schedules_back()
+        return self._problem()
 
     def put_schedules_back(self) -> None:
         if self._schedules is not None:

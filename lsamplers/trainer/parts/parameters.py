@@ -1,18 +1,21 @@
 """The parameters: whether they have moved since the safe point, and a copy where hooks may move them."""
 
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from lsamplers.core.tensors import copied_to, equal, restore_tensors
+from lsamplers.core.tensors import copied_to, equal, restore_tensors, sample_of
 from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import Trainer, hooked, shards_parameters
+from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState, SafePoint, Tensors
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.phases import Phase
 
 MOST_PARAMETERS = 200_000_000  # to copy to the host, with their optimizer state, on every rank
+FEW_PARAMETERS = 10_000_000  # to copy as a run stops, for hooks that seldom change them
 _version = attrgetter("_version")
 
 
@@ -21,17 +24,36 @@ def is_worth_copying(trainer: Trainer, work: Work) -> bool:
     if not (work.is_sure_to_be_undone or work.swaps_weights) or shards_parameters(trainer):
         return False
     size = sum(each.numel() for each in trainer.lightning_module.parameters() if not is_lazy(each))
-    return size <= MOST_PARAMETERS and bool(hooked(trainer, work.hooks))
+    most = FEW_PARAMETERS if work.phase is Phase.STOPPING and not work.swaps_weights else MOST_PARAMETERS
+    return size <= min(most, MOST_PARAMETERS) and bool(hooked(trainer, work.hooks))
 
 
 class Parameters(Part):
     _kept: Tensors | None = None
     _versions_before: int | None = None
     _final_versions: int | None = None
+    _sample: str | None = None
     _step = -1
 
-    def attach(self, patches: object) -> None:
+    def attach(self, patches: Patches) -> None:
         self._find()
+        self.stepped: list[torch.optim.Optimizer] = []  # since the safe point, or at least begun to
+        for optimizer in self.trainer.optimizers:
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                patches.callback(optimizer.register_step_pre_hook(self._before_step).remove)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A fused optimizer leaves no other trace, and any may fail halfway. Its closure still comes before it."""
+        if (closure := kwargs.get("closure")) is None:
+            self.stepped.append(optimizer)
+            return None
+
+        def then_step() -> Any:
+            loss = closure()
+            self.stepped.append(optimizer)
+            return loss
+
+        return args, {**kwargs, "closure": then_step}
 
     def _find(self) -> None:
         counted = (each for each in self.module.parameters() if is_lazy(each) or not each.is_inference())
@@ -47,7 +69,7 @@ class Parameters(Part):
         """Whether no gradient is waiting for a later batch, so that none needs saving."""
         if self.module.automatic_optimization:
             return not names.is_accumulating(self.trainer)()
-        stepped = self.trainer.global_step != self._step or self._moved()
+        stepped = self.trainer.global_step != self._step or bool(self.stepped) or self._moved()
         return stepped or all(parameter.grad is None for parameter in self.module.parameters())
 
     def reach(self, point: SafePoint) -> None:
@@ -58,11 +80,14 @@ class Parameters(Part):
     def keep(self, work: Work) -> None:
         if self._versions_before is None:
             self._versions_before = self._versions()
+        if work.is_sure_to_be_undone:
+            self._sample = self._sample or sample_of(self._counted)
         if work.hooks and self._kept is None and is_worth_copying(self.trainer, work):
             self._kept = copied_to("cpu", {name: each for name, each in self._live().items() if not is_lazy(each)})
 
     def forget(self) -> None:
-        self._kept = self._versions_before = None
+        self._kept = self._versions_before = self._sample = None
+        self.stepped.clear()
 
     def finish(self) -> None:
         self._kept, self._final_versions = None, self._versions()
@@ -78,18 +103,24 @@ class Parameters(Part):
         return {name: kept for name, kept in (self._kept or {}).items() if name in live and not equal(live[name], kept)}
 
     def _are_lost(self) -> bool:
-        return self._kept is None and not shards_parameters(self.trainer) and self._moved()
+        # Sharding gathers parameters in place for each forward pass, so there only the start hooks tell.
+        is_telling = not shards_parameters(self.trainer) or self.phases.of_training is Phase.STARTING
+        return (
+            self._kept is None
+            and is_telling
+            and (self._moved() or (self._sample is not None and self._sample != sample_of(self._counted)))
+        )
 
     def save(self, state: RunState) -> str | None:
         if not self.phases.past_safe_point:
             return None
         state.tensors = state.tensors | self._changed()
-        if self.trainer.global_step != state.point.global_step:
+        if self.stepped or self.trainer.global_step != state.point.global_step:
             return "an optimizer had stepped in a batch that was not finished"
         return "parameters had changed in a step or hook that was not finished" if self._are_lost() else None
 
     def rewind(self, loaded: Loaded) -> str | None:
         if self._are_lost():
-            return "on_train_epoch_start ran again and changed parameters, and the model is too large to put them back"
+            return "on_train_epoch_start ran again and changed parameters, and the model is sharded or too large to put them back"
         restore_tensors(self.module, self._changed())
         return None

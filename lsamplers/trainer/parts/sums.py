@@ -1,18 +1,18 @@
 """What `self.log(on_epoch=True)` has gathered in this epoch."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from typing import Any, NamedTuple
 
 import torch
 
 from lsamplers.core.stored import State
 from lsamplers.core.tensors import copied_to
-from lsamplers.trainer.adapter import logged, names
+from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState, SafePoint
-from lsamplers.trainer.parts.base import Loaded, Part, of_this_rank
+from lsamplers.trainer.parts.base import Loaded, Part, shares_of_this_rank
 
 
 class _Sum(NamedTuple):
@@ -46,6 +46,18 @@ class _Preloader:
         type(self.results).update_metrics(self.results, key, value, batch_size)
 
 
+def _added_up(state: RunState) -> dict[str, State]:
+    """This rank's share. One without any gets empty sums, so that every rank reduces the same values."""
+    shares, added = shares_of_this_rank(state, state.sums), {}
+    for key, saved in (shares or state.sums)[0].items():
+        extreme = {"max": torch.maximum, "min": torch.minimum}.get(saved["options"]["reduce_fx"])
+        states = saved["states"] if shares or extreme else {name: 0 * value for name, value in saved["states"].items()}
+        for share in (share[key]["states"] for share in shares[1:] if key in share):
+            states = {name: (extreme or operator.add)(value, share[name]) for name, value in states.items()}
+        added[key] = {**saved, "states": states}
+    return added
+
+
 class Sums(Part):
     def attach(self, patches: Patches) -> None:
         self._results = names.results(self.trainer)
@@ -58,18 +70,10 @@ class Sums(Part):
 
     def _live(self) -> Iterator[tuple[str, _Sum]]:
         for key, metric in self._results.items():
-            if metric.has_reset or not metric.meta.on_epoch:
-                continue
-            if metric.is_tensor:  # Lightning replaces these tensors, and never changes them
-                yield key, _Sum(metric.meta, {name: getattr(metric, name) for name in names.metric_defaults(metric)})
-                continue
-            inner = metric.value
-            states = {name: getattr(inner, name) for name in (*names.metric_defaults(inner), names.metric_updates.path)}
-            # A list of all predictions is only worth keeping if something acts on the result.
-            listed = any(isinstance(value, list) for value in states.values())
-            if not listed or logged.is_monitored(metric, [*self.trainer.lr_scheduler_configs, *self.trainer.callbacks]):
-                copies = {name: each.clone() if torch.is_tensor(each) else copy(each) for name, each in states.items()}
-                yield key, _Sum(metric.meta, copies)
+            if metric.meta.on_epoch and not metric.has_reset:
+                # Lightning replaces its tensors and never changes them. A torchmetrics object is a part of its own.
+                own = names.metric_defaults(metric) if metric.is_tensor else ()
+                yield key, _Sum(metric.meta, {name: getattr(metric, name) for name in own})
 
     def record(self, state: RunState) -> None:
         state.sums = [{key: each.saved() for key, each in self._at_point.items()}]
@@ -79,7 +83,7 @@ class Sums(Part):
             return
         self._results.reset()  # what on_train_epoch_start has just logged is in the saved sums too
         modules = dict(self.module.named_modules())
-        for key, saved in of_this_rank(loaded.state.sums, {}).items():
+        for key, saved in _added_up(loaded.state).items():
             if (attribute := saved["options"]["metric_attribute"]) is None or attribute in modules:
                 self._waiting[key] = _Sum(**saved)
             if attribute in modules:

@@ -2,7 +2,10 @@
 
 from copy import copy, deepcopy
 
+import torch
+
 from lsamplers.core.stored import State, digest
+from lsamplers.core.tensors import restore_tensors
 from lsamplers.trainer.adapter.package import Trainer, saves_by_hook
 from lsamplers.trainer.parts.own_entries import LIGHTNINGS_ENTRIES
 
@@ -11,12 +14,21 @@ class Reading:
     """`on_load_checkpoint` hooks may take things out of it, or make them part of the model."""
 
     def __init__(self, trainer: Trainer, loaded: State) -> None:
+        self._trainer = trainer
         self._loaded, self._progress = loaded, _progress(loaded)
         self.as_read: State | None = None  # only where a hook will be shown it again
         if any(map(saves_by_hook, [trainer.lightning_module, *trainer.callbacks])):
             self.as_read = {
                 key: (copy if key in LIGHTNINGS_ENTRIES else deepcopy)(each) for key, each in loaded.items()
             }
+
+    def restore_precision(self) -> None:
+        """Lightning loads the weights before it converts the model to 64 bits, which rounds them."""
+        if self._trainer.precision == "64-true":
+            module, saved = self._trainer.lightning_module, self._loaded.get("state_dict", {})
+            live = {name: each for name, each in (*module.named_parameters(), *module.named_buffers()) if name in saved}
+            wide = (name for name, each in live.items() if each.dtype == saved[name].dtype == torch.float64)
+            restore_tensors(module, {name: saved[name] for name in wide if live[name].shape == saved[name].shape})
 
     def progress_was_changed(self) -> bool:
         return _progress(self._loaded) != self._progress

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import replace
+from typing import Any, cast
 
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.stored import State
 from lsamplers.core.tensors import restore_tensors
 from lsamplers.trainer.adapter import combined, counters, names
-from lsamplers.trainer.adapter.package import Trainer
+from lsamplers.trainer.adapter.package import Trainer, is_a
 from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint
 from lsamplers.trainer.data.feeds import Feeds
 from lsamplers.trainer.parts.averages import Averages
@@ -53,8 +54,8 @@ class Resume:
             return
         if saved.inexact:
             self._warn(f"when the checkpoint was written, {saved.inexact}", "Resume from an earlier one")
-        for part in tracker.parts:
-            part.load(self._loaded(saved))
+        for problem in filter(None, [part.load(self._loaded(saved)) for part in tracker.parts]):
+            self._warn(problem, "Resume as the checkpoint was written")
         if self.point.owed is Owed.EPOCH_PLATEAU:
             if self.from_file:
                 counters.update_epoch_schedulers(trainer, plateau=True)
@@ -140,6 +141,9 @@ class Resume:
         return point._replace(batch=index, fetched=fetched), due and names.validates_this_epoch(trainer)()
 
     def announce(self, feeds: Feeds, batch: int) -> None:
+        if batch and is_a(bars := self.trainer.progress_bar_callback, "TQDMProgressBar"):
+            bar = cast(Any, bars).train_progress_bar  # it would count the earlier batches into its rate
+            bar.initial = bar.n = bar.last_print_n = batch
         if self.from_file and self.trainer.is_global_zero:
             length = self.trainer.num_training_batches
             of = "" if length == float("inf") else f" of {length:,}"

@@ -1,4 +1,6 @@
-"""Carrying out `loader.skip` under a Trainer, whose batch index has to move along."""
+"""Acting on the queue of changes before a batch. A skip has to move Lightning's batch index along."""
+
+import warnings
 
 from lsamplers.trainer.adapter import combined, counters, names
 from lsamplers.trainer.adapter.package import Trainer
@@ -12,6 +14,15 @@ from lsamplers.trainer.validating import Validations
 def carry_out(tracker: Tracker, validations: Validations) -> bool:
     """Returns whether the epoch has another batch."""
     trainer = tracker.trainer
+    for feed in tracker.feeds:
+        if feed.has_new_changes() and not _has_another_epoch(trainer):
+            warnings.warn(
+                f"The reset or batch size of loader {feed.name!r} waits for the next epoch, but this run ends before "
+                "that. Make it in on_train_epoch_start, shorten the epochs with epoch_size, or give a mixture a schedule.",
+                stacklevel=2,
+            )
+    if not any(feed.skipping for feed in tracker.feeds):
+        return True
     tracker.take_changes()
     marks, ended = (_discard if combined.reads_ahead(trainer) else _step_over)(trainer, tracker.feeds)
     if ended:
@@ -23,6 +34,14 @@ def carry_out(tracker: Tracker, validations: Validations) -> bool:
     if ended and trainer.check_val_every_n_epoch is not None and names.validates_this_epoch(trainer)():
         validations.validate()
     return not ended
+
+
+def _has_another_epoch(trainer: Trainer) -> bool:
+    steps_left = (trainer.num_training_batches - counters.batches_done(trainer)) / trainer.accumulate_grad_batches
+    has_steps = (
+        trainer.max_steps == -1 or steps_left == float("inf") or trainer.global_step + steps_left < trainer.max_steps
+    )
+    return has_steps and trainer.max_epochs != trainer.current_epoch + 1
 
 
 def _step_over(trainer: Trainer, feeds: Feeds) -> tuple[Marks | None, bool]:

@@ -1,0 +1,154 @@
+"""A source in a loop of the user's own: each iteration is the rest of an epoch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from lsamplers.core import group, seeds
+from lsamplers.core.errors import whole_number
+from lsamplers.core.permutation import derive_key
+from lsamplers.core.stored import State
+from lsamplers.loading import side_by_side
+from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.source import Source
+
+
+class Loop:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.given_place: tuple[int, int] | None = None  # its rank and world size
+        self._step_seeds = [torch.initial_seed()]
+        self._seeds_agreed = False
+        self._is_new = True  # nothing has been read in its order
+        self._last_batch: tuple[int, int] | None = None  # the position after an epoch's last batch, once handed over
+        self._loops = 0  # that are running
+        self._is_with_all = False
+
+    rank = property(lambda self: self.source.rank)
+    world_size = property(lambda self: self.source.world_size)
+    replay_rng = property(lambda self: self.source.replay_rng)
+
+    @property
+    def epoch(self) -> int:
+        return self.source.position.epoch + (self._was_left_at_its_end() and not self._loops)
+
+    def take_place(self, rank: int, world_size: int, with_all_processes: bool = False) -> None:
+        """As a Trainer or Fabric says. Under tensor parallelism, several processes have one rank."""
+        self.given_place, self._is_with_all = (rank, world_size), with_all_processes
+        self.source.take_place(self.given_place)
+
+    def __len__(self) -> int:
+        if not self.source.position.is_lent:
+            self.source.take_place(self.given_place)
+            self._notice_changes()
+        if (length := self.source.length()) is None:
+            raise TypeError("This loader has no length, because its stream or sampler has none.")
+        return length
+
+    def _notice_changes(self) -> None:
+        if isinstance(self.source, IndexedSource) and self.source.looks_changed():
+            self.source.refresh()
+
+    def __del__(self) -> None:
+        # Left to the cycle collector, workers lose their queues first and take five seconds each to stop.
+        if "source" in vars(self):
+            self.source.close()
+
+    def __bool__(self) -> bool:
+        return True
+
+    # Reading
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rest of this epoch. While a Trainer uses the loader, anybody else gets a look that moves nothing."""
+        source, position = self.source, self.source.position
+        if position.is_lent:
+            yield from source.look()
+            return
+        together = self._open()
+        epoch, seed = position.epoch, seeds.of_rank(self._step_seeds, self.rank)
+        batches = group.while_all_have(source.read()) if together and source.ends_with_shortest else source.read()
+        self._loops += 1
+        try:
+            with side_by_side.BeingRead(source):
+                for batch in batches:
+                    self._last_batch = epoch, position.cursor
+                    if source.replay_rng:
+                        seeds.seed_globals(derive_key(seed, epoch, source.items_done()))
+                    yield batch
+        finally:
+            self._loops -= 1
+        if position.epoch == epoch:
+            source.finish_epoch()
+            if source.replay_rng:
+                seeds.seed_globals(derive_key(seed, epoch, "end"))
+
+    def _was_left_at_its_end(self) -> bool:
+        source = self.source
+        unmoved = self._last_batch == (source.position.epoch, source.position.cursor)
+        return unmoved and source.batches_done() == source.length()
+
+    def _finish_left_epoch(self) -> None:
+        """Until something else is asked of it, its state stays that of the last batch."""
+        if self._was_left_at_its_end():
+            self.source.finish_epoch()
+
+    def _open(self) -> bool:
+        """Returns whether all processes read this loader together."""
+        source = self.source
+        source.take_place(self.given_place)
+        self._finish_left_epoch()
+        side_by_side.catch_up(source)
+        source.refresh()
+        together = seeds.are_the_whole_group(group.process_count() if self._is_with_all else source.world_size)
+        is_seeded = source.per_rank or source.sampler is None or source.sampler.seed_is_explicit
+        if together and not self._seeds_agreed:
+            self._step_seeds, self._seeds_agreed = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank)), True
+            if not source.per_rank:
+                source.suggest_seed(seeds.of_first_rank(source.seed))
+        elif not together and 1 < source.world_size < group.process_count() and not is_seeded:
+            raise ValueError(
+                f"seed is None, but world_size={source.world_size} covers only some of the {group.process_count()} "
+                "processes, so they cannot agree on one. Pass a seed."
+            )
+        if self._is_new and not source.position.cursor:
+            side_by_side.set_apart(source)
+        self._is_new = False
+        if self._is_with_all:
+            source.announce(source.position.epoch)
+        source.open("the loader", together)
+        return together
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.source.position.is_lent:
+            self._finish_left_epoch()
+            self.source.set_epoch(whole_number("epoch", epoch))
+
+    def skip(self, n: int) -> None:
+        """Step over the next `n` batches of this epoch. They are not read, unless they are a stream's."""
+        source, position = self.source, self.source.position
+        if not self._loops:
+            self._finish_left_epoch()
+        source.refresh()
+        repeated = min(whole_number("n", n), source.repeated_skips)
+        n, length, source.repeated_skips = n - repeated, source.length(), source.repeated_skips - repeated
+        if length is not None and n > (left := length - source.batches_done() - position.changes.skip):
+            raise ValueError(f"n is {n}, but this epoch has {left} batches left. Skip the others in the next epoch.")
+        if position.is_lent:
+            position.queue(skip=position.changes.skip + n)
+        else:
+            source.skip(n)
+
+    # Saving
+
+    def state_dict(self) -> State:
+        return self.source.state(self._step_seeds)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state`. If it does not fit, `on_mismatch` decides."""
+        position = self.source.position
+        self.source.take_place(self.given_place)
+        self.source.load(state, "The loader")
+        self._step_seeds, self._last_batch = list(state["step_seeds"]), None
+        self._is_new = not (position.epoch or position.cursor)

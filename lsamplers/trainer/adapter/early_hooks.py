@@ -1,0 +1,100 @@
+"""A callback that saves does so in the middle of a round of hooks, and a resume does not repeat that round.
+
+So the hooks that are still to come, and that change what is saved, run first: an average of the weights would
+otherwise miss a step on every resume, and a second ModelCheckpoint its best model.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import Trainer, is_a, lightning_module, overrides
+from lsamplers.trainer.adapter.patches import Patches
+
+_ROUNDS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+
+
+def running(trainer: Trainer) -> Iterator[tuple[Any, str]]:
+    """The callbacks from whose hooks this is called, innermost first. Lightning keeps no record of that."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (hook := frame.f_code.co_name) in _ROUNDS:
+            yield from ((each, hook) for each in trainer.callbacks if each is frame.f_locals.get("self"))
+        frame = frame.f_back
+
+
+class EarlyHooks:
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self.trainer = trainer
+        self.batch_end: tuple[Any, ...] | None = None  # its arguments, until the LightningModule's hook is called
+        self._batch_arguments: tuple[Any, ...] = ()
+        self._patches = patches.enter_context(Patches())
+        self._done: set[tuple[int, str]] = set()
+
+    def owes_batch_end(self) -> bool:
+        return self.batch_end is not None and overrides(self.trainer.lightning_module, "on_train_batch_end")
+
+    def run_callbacks(self, round_counts: bool) -> None:
+        """Unless the `round_counts`, a resume repeats it, and only what is already on disk matters."""
+        trainer, (saver, hook) = self.trainer, next(running(self.trainer), (None, ""))
+        arguments = self.batch_end or self._batch_arguments if hook == _ROUNDS[0] else ()
+        if saver is None or (hook == _ROUNDS[0] and not (round_counts and arguments)):
+            return
+        self._batch_arguments = arguments
+        later = trainer.callbacks[[id(each) for each in trainer.callbacks].index(id(saver)) + 1 :]
+        for callback in later:
+            has_state = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _has_state(callback)
+            follows_saver = is_a(callback, "ModelCheckpoint") and (round_counts or is_a(saver, "Checkpoint"))
+            if (has_state or follows_saver) and overrides(callback, hook) and (id(callback), hook) not in self._done:
+                self._run(
+                    callback, hook, partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
+                )
+        self._batch_arguments = ()
+
+    def run_module(self, lightning_will_call: bool) -> None:
+        if self.batch_end is not None and self.owes_batch_end():
+            arguments, self.batch_end = self.batch_end, None
+            call = partial(names.call_module_hook(lightning_module(self.trainer)), self.trainer, _ROUNDS[0], *arguments)
+            self._run(self.trainer.lightning_module, _ROUNDS[0], call, lightning_will_call)
+
+    def _run(self, owner: object, hook: str, call: Callable[[], object], lightning_will_call: bool = True) -> None:
+        failure = None
+        try:
+            call()
+        except BaseException as error:  # raised in its usual turn, after the checkpoint is written
+            failure = error
+
+        def already_done(*_: Any) -> None:
+            self._done.discard((id(owner), hook))
+            if failure is not None:
+                raise failure
+
+        if lightning_will_call:
+            self._done.add((id(owner), hook))
+            self._replace_once(owner, hook, already_done)
+
+    def follow(self, hook: str, after: Callable[[], None]) -> None:
+        """Call `after` when the LightningModule's hook, which is next, has returned."""
+        module = self.trainer.lightning_module
+
+        def both(*arguments: Any) -> None:
+            getattr(module, hook)(*arguments)
+            after()
+
+        self._replace_once(module, hook, both)
+
+    def _replace_once(self, owner: object, hook: str, replacement: Callable[..., None]) -> None:
+        def once(*arguments: Any) -> None:
+            patches.close()
+            replacement(*arguments)
+
+        if not self._done - {(id(owner), hook)}:
+            self._patches.close()  # so that spent ones do not pile up
+        patches = self._patches.enter_context(Patches())
+        patches.replace(owner, hook, once)
+
+
+def _has_state(callback: object) -> bool:
+    return overrides(callback, "state_dict") or overrides(callback, "on_save_checkpoint")

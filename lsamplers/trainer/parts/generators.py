@@ -1,0 +1,84 @@
+"""Private generators of the model, the callbacks and the validation data."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from lsamplers.core import generators
+from lsamplers.core.objects import Slot, walk
+from lsamplers.core.stored import State, pack, unpack
+from lsamplers.trainer.adapter.package import is_ours
+from lsamplers.trainer.checkpoint import RunState
+from lsamplers.trainer.parts.base import LateLoaded, Work, of_this_rank
+
+_DATA = frozenset({"Dataset", "DataLoader", "ResumableLoader"})  # the training data's are seeded for each fetch
+_EARLY_SEARCHES = 4  # a first step or validation may create them
+
+
+class Generators(LateLoaded[State]):
+    _kept: State | None = None
+
+    def attach(self, patches: object) -> None:
+        self._slots: list[Slot] = []
+        self._waiting: State = {}  # loaded, for objects that are not there yet
+        self._searches = 0
+
+    def _roots(self) -> list[tuple[str, object, frozenset[str]]]:
+        callbacks = [each for each in self.trainer.callbacks if not is_ours(each)]
+        kinds = [type(callback).__qualname__ for callback in callbacks]
+        named = [(f"{kind}{kinds[:at].count(kind)}", callbacks[at], _DATA) for at, kind in enumerate(kinds)]
+        return [("model", self.module, _DATA), *named, ("validation", self.trainer.val_dataloaders, frozenset())]
+
+    def _search(self) -> None:
+        found = ((name, generators.find(root, avoid)) for name, root, avoid in self._roots())
+        self._slots = [slot._replace(path=name + slot.path) for name, slots in found for slot in slots]
+        for slot in self._slots:
+            if slot.path in self._waiting:
+                generators.set_state(slot.value, unpack(self._waiting.pop(slot.path)["state"]))
+
+    def keep(self, work: Work) -> None:
+        super().keep(work)
+        if self._searches < _EARLY_SEARCHES or work.hooks:
+            self._searches += 1
+            self._search()
+        if self._kept is None:
+            self._kept = generators.states_of(self._slots)
+
+    def forget(self) -> None:
+        self._kept = None
+
+    def record(self, state: RunState) -> None:
+        if self._kept is None:
+            self._search()
+        states, live = generators.states_of(self._slots) | (self._kept or {}), {s.path: s.value for s in self._slots}
+        kinds = {path: _kind_of(live[path]) for path in states if path in live}
+        state.generators = [
+            self._waiting | {path: {"kind": kinds[path], "state": pack(states[path])} for path in kinds}
+        ]
+
+    def _select(self, state: RunState) -> State:
+        # A rank that is new keeps its own, or it would repeat another's numbers.
+        return of_this_rank(state.generators, {}) if self.trainer.global_rank < len(state.generators) else {}
+
+    def _put(self, saved: State) -> None:
+        self._waiting = dict(saved)
+        self._search()
+        for name, root, avoid in self._roots() if self._waiting else ():
+            for slot in walk(root, avoid):
+                if name + slot.path in self._waiting and slot.value is None and slot.is_writable:  # made on first use
+                    slot.table[slot.key] = _made(self._waiting[name + slot.path], self.trainer.strategy.root_device)
+        self._search()
+
+
+def _kind_of(generator: Any) -> str:
+    return f"torch {generator.device.type}" if isinstance(generator, torch.Generator) else type(generator).__name__
+
+
+def _made(saved: State, device: torch.device) -> Any:
+    if saved["kind"].startswith("torch"):
+        return torch.Generator("cpu" if saved["kind"].endswith("cpu") else device)
+    if saved["kind"] == "Generator":
+        return np.random.Generator(getattr(np.random, saved["state"]["bit_generator"])())
+    return np.random.RandomState() if saved["kind"] == "RandomState" else random.Random()

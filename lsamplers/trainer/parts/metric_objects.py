@@ -1,0 +1,85 @@
+"""The states of torchmetrics objects, logged or computed by hand. Each rank has its own."""
+
+from copy import copy
+from typing import Any
+
+import torch
+
+from lsamplers.core.objects import attributes_of
+from lsamplers.core.stored import State
+from lsamplers.core.tensors import copied_to
+from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter.package import is_a
+from lsamplers.trainer.checkpoint import RunState
+from lsamplers.trainer.parts.base import LateLoaded, Work, shares_of_this_rank
+
+_COUNT = names.metric_updates.path
+
+
+class MetricObjects(LateLoaded[list[dict[str, State]]]):
+    _holds_copies = False
+
+    def attach(self, patches: object) -> None:
+        self._kept: dict[str, State] = {}
+        self._search()
+
+    def _search(self) -> None:
+        held = (
+            (f"{type(each).__qualname__}.{name}", value)
+            for each in self.trainer.callbacks
+            for name, value in attributes_of(each).items()
+        )
+        roots = [
+            ("model", self.module),
+            *((name, value) for name, value in held if is_a(value, "Metric", "MetricCollection")),
+        ]
+        layers = {path: layer for name, root in roots for path, layer in root.named_modules(prefix=name)}
+        self._metrics = {path: layer for path, layer in layers.items() if is_a(layer, "Metric")}
+        self._collections: list[Any] = [layer for layer in layers.values() if is_a(layer, "MetricCollection")]
+
+    def _states(self, reusable: dict[str, State]) -> dict[str, State]:
+        for collection in self._collections:
+            collection.values(copy_state=False)  # it updates one of each group, and shares that one's states on demand
+        updated = {path: metric for path, metric in self._metrics.items() if names.metric_updates(metric)}
+        return {
+            path: reusable[path]
+            if reusable.get(path, {}).get(_COUNT) == names.metric_updates(metric) > 1
+            else _copy(metric)
+            for path, metric in updated.items()
+        }
+
+    def keep(self, work: Work) -> None:
+        if work.hooks:
+            self._search()
+        super().keep(work)
+        if not self._holds_copies and self._metrics:
+            self._kept = self._states({} if work.hooks else self._kept)
+            self._holds_copies, self._was_hooked = True, bool(work.hooks)
+
+    def forget(self) -> None:
+        if self._holds_copies and self._was_hooked:  # a reset may have brought a count back to what it was
+            self._kept = {}
+        self._holds_copies = False
+
+    def record(self, state: RunState) -> None:
+        state.metric_objects = [copied_to("cpu", self._kept if self._holds_copies else self._states({}))]
+
+    def _select(self, state: RunState) -> list[dict[str, State]]:
+        return shares_of_this_rank(state, state.metric_objects)
+
+    def _put(self, saved: list[dict[str, State]]) -> None:
+        for path, metric in self._metrics.items():
+            shares = [copied_to(metric.device, share[path]) for share in saved if path in share]
+            if shares and shares[0].keys() == {_COUNT, *names.metric_defaults(metric)}:
+                metric.reset()
+                for name, value in shares[0].items():
+                    setattr(metric, name, value)
+                for share in shares[1:] if hasattr(metric, "merge_state") and not metric.full_state_update else ():
+                    metric.merge_state(share)
+
+
+def _copy(metric: Any) -> State:
+    states = {name: getattr(metric, name) for name in (*names.metric_defaults(metric), _COUNT)}
+    return {
+        name: each.detach().clone() if isinstance(each, torch.Tensor) else copy(each) for name, each in states.items()
+    }

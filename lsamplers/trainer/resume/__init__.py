@@ -1,0 +1,1 @@
+"""From a checkpoint or an earlier fit back to a safe point."""
