@@ -30,7 +30,7 @@ def training_set(sampler: lsamplers.ResumableSampler) -> Dataset[Sample]:
     if isinstance(sampler, lsamplers.StreamSampler):
         return DigitStream()
     digits = Digits()
-    if isinstance(sampler, lsamplers.MixtureSampler):
+    if isinstance(sampler, lsamplers.MixtureSampler | lsamplers.ShardSampler):
         return ConcatDataset([Subset(digits, range(1200)), Subset(digits, range(1200, 1500))])
     return digits
 
