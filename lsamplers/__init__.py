@@ -18,6 +18,8 @@ from lsamplers.samplers.families.endless import EndlessBatchSampler
 from lsamplers.samplers.families.fixed_batches import EpochBatchSampler, SimpleBatchSampler
 from lsamplers.samplers.families.m_per_class import MPerClassSampler
 from lsamplers.samplers.families.mixture import MixtureSampler
+from lsamplers.samplers.families.packing import PackingSampler
+from lsamplers.samplers.families.shard import ShardSampler
 from lsamplers.samplers.families.stream import StreamSampler
 from lsamplers.samplers.families.weighted import WeightedSampler
 from lsamplers.samplers.families.wrapped import WrappedSampler
@@ -39,12 +41,14 @@ __all__ = [
     "Indices",
     "MPerClassSampler",
     "MixtureSampler",
+    "PackingSampler",
     "RandomSampler",
     "ResumableDataModule",
     "ResumableLoader",
     "ResumableMixin",
     "ResumableSampler",
     "SequentialSampler",
+    "ShardSampler",
     "SimpleBatchSampler",
     "StateMismatchError",
     "StreamSampler",

@@ -93,6 +93,7 @@ class BatchSampler(ResumableSampler):
     def place(self, rank: int, world_size: int) -> None:
         world_size = whole_number("world_size", world_size, low=1)
         self.rank, self.world_size = whole_number("rank", rank, high=world_size - 1), world_size
+        self.sampler.meet_ranks(world_size)
 
     def sharding(self) -> Sharding:
         tail = self.tail or (Tail.DROP if self.drop_last else Tail.PAD if self.pad else Tail.SPREAD)
@@ -122,6 +123,10 @@ class BatchSampler(ResumableSampler):
         positions, stride = self.sharding().cut(total, done, most)
         if not positions.size:
             return [], 0
+        if self.world_size > 1 and unit == 1:
+            starts = done + stride * np.arange(len(positions))[:, None]
+            real = positions[:, : np.searchsorted(positions[-1], total)]  # padding stays where it is
+            real[:] = starts + sampler.arrange_steps(starts, stride, real - starts)
         if positions[-1, -1] >= total:
             positions %= total
         if unit > 1:

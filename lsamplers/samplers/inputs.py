@@ -48,7 +48,10 @@ class Inputs:
             reread = {self.kinds[argument].slot for argument in self.names}
             size = None if size == self.dataset_size else size  # a smaller one was a choice, and stays
             given = Reset(None, {slot: a for slot, a in given.columns.items() if slot not in reread})
-        read = {argument: as_array(dataset.column(name)) for argument, name in self.names.items()}
+        read = {
+            argument: as_array(dataset.column(name, self.kinds[argument].per_sample))
+            for argument, name in self.names.items()
+        }
         return replace(self, size=size, given=given, dataset_size=len(dataset), from_dataset=read)
 
     def changed(self, reset: Reset) -> "Inputs":

@@ -51,6 +51,7 @@ def finish_epoch(sampler: Order) -> None:
 
 def reset(sampler: Order, asked: Reset) -> None:
     position = sampler._position
+    sampler.check_reset(asked)
     if position.changes.reset is not None:
         asked = replace(sampler._inputs, given=position.changes.reset).changed(asked).given
     trial = _after_reset(sampler, asked, position.epoch + position.has_begun)

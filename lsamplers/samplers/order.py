@@ -14,8 +14,9 @@ from lsamplers.core.permutation import Indices, derive_key
 from lsamplers.core.seeds import read_seed
 from lsamplers.core.stored import State
 from lsamplers.samplers.columns import Array, Column, DatasetView
-from lsamplers.samplers.inputs import Inputs, read_columns
+from lsamplers.samplers.inputs import Inputs, Reset, read_columns
 from lsamplers.samplers.position import Position
+from lsamplers.samplers.settings import Settings
 
 Items = Indices | list[Indices]
 
@@ -37,8 +38,10 @@ def as_lists(block: Items) -> list[Any]:
 class Order(Sampler[Any]):
     """Says which index stands at each position of each epoch. `moves` and `state` do the rest, from outside."""
 
-    algorithm: ClassVar[int] = 1
+    algorithm: int = 1
     """Raised whenever the same seed starts to give another order."""
+    older_algorithms: ClassVar[tuple[int, ...]] = ()
+    """Those that `prepare` and `order` still know. A state of one sets `algorithm` for the rest of its run."""
     column_kinds: ClassVar[Mapping[str, Column]] = {}
     """The arrays that the constructor and `reset` take."""
     yields_batches = False
@@ -47,7 +50,7 @@ class Order(Sampler[Any]):
     def __init__(self, size: int | Sized | None = None, *, seed: int | None = None, **columns: Any) -> None:
         self.seed_is_explicit = seed is not None
         self._seed = torch.initial_seed() if seed is None else read_seed(seed)
-        self._position = Position()
+        self._position, self._settings = Position(), Settings()
         self._dataset: DatasetView | None = None
         self.ordered_since = 0  # earlier epochs had other inputs
         names = {argument: name for argument, name in columns.items() if isinstance(name, str)}
@@ -102,6 +105,21 @@ class Order(Sampler[Any]):
     def meet_dataset(self, dataset: DatasetView, changed: bool) -> None:
         """Called between epochs with a loader's dataset. It may raise."""
 
+    def check_reset(self, asked: Reset) -> None:
+        """Called where `reset` is. It may raise."""
+
+    # For an order that cares how it is shared out
+
+    def meet_ranks(self, world_size: int) -> None:
+        """Called with the number of ranks. An epoch that has begun must keep its order."""
+
+    def arrange_steps(self, starts: Indices, length: int, places: Indices) -> Indices:
+        """Which of a step's `length` positions stands at each of these places, when it is cut among several ranks.
+
+        `starts` is (steps, 1). `places` and the result are (steps, n), and count from each step's start.
+        """
+        return places
+
     # For an order that makes batches
 
     def positions_per_batch(self, batch_size: int | None) -> int | None:
@@ -120,8 +138,8 @@ class Order(Sampler[Any]):
     # For an order that depends on more than its constructor's arguments
 
     def settings(self) -> State:
-        found = {name: vars(self)[name] for name in _setting_names(type(self).__init__) if name in vars(self)}
-        return {name: value for name, value in found.items() if value is None or type(value) in (bool, int, float, str)}
+        own, names = vars(self), _setting_names(type(self).__init__)
+        return self._settings.of({name: own[name] for name in names if name in own and name not in self.column_kinds})
 
     def order_check(self) -> Any:
         """A few indices that show on load whether the same order comes out."""
@@ -131,6 +149,10 @@ class Order(Sampler[Any]):
     def extra_state(self) -> State:
         """Whatever else the order depends on."""
         return {}
+
+    def other_history(self, extra: State) -> tuple[str, Any, Any] | None:
+        """What makes a saved `extra_state()` that of another order, if anything: (its name, saved, present)."""
+        return None
 
     def load_extra_state(self, extra: State) -> None:
         """Called on a trial copy, so it may raise."""

@@ -1,6 +1,6 @@
 """A sampler's state: writing it, and deciding whether it fits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from lsamplers.core.stored import State, check_format, check_seal, digest, seal
 from lsamplers.samplers import moves
 from lsamplers.samplers.inputs import Reset
 from lsamplers.samplers.order import Order
+from lsamplers.samplers.settings import differences, is_collection, is_digest
 
 _KEYS = ("sampler", "rng", "permutation", "cursor", "epoch", "size")
 # Any position within the epoch is a valid one, and tools may set it.
@@ -53,20 +54,23 @@ def restored(sampler: Order, state: Mapping[str, Any]) -> Order:
     check_intact(state)
     saved, cursor = state["permutation"], state["cursor"]
     _require_same("sampler", state["sampler"], type(sampler).__name__)
-    _require_same("algorithm version", saved["algorithm"], sampler.algorithm)
-    settings = sampler.settings()
-    for name in saved["settings"] | settings:
-        _require_same(name, saved["settings"].get(name), settings.get(name))
+    if not _knows(sampler, saved["algorithm"]):
+        _require_same("algorithm version", saved["algorithm"], sampler.algorithm)
+    _require_settings(sampler, saved["settings"], but=is_collection)
+    if difference := sampler.other_history(saved):
+        _require_same(*difference)
     if sampler.seed_is_explicit:
         _require_same("seed", state["rng"]["seed"], sampler.seed)
 
     twin = _with_saved_inputs(sampler, state)
+    _use_algorithm(twin, saved["algorithm"])
     twin._seed = state["rng"]["seed"]
     twin._position.move_to(state["epoch"], cursor)
     twin._position.queue(reset=state["next_reset"] and Reset.from_state(state["next_reset"]))
     twin.ordered_since = state["ordered_since"]
     if twin.size == state["size"] and _dataset_fits(sampler, state):
         twin.load_extra_state(saved)
+        _require_settings(twin, saved["settings"])  # collections only now: a sampler may bring them back itself
         if twin.size is not None:
             _check_order(twin, state)
     elif twin.size is None:
@@ -77,6 +81,7 @@ def restored(sampler: Order, state: Mapping[str, Any]) -> Order:
     elif cursor in (0, state["length"]):
         twin.ordered_since = twin.epoch + (cursor > 0)
         twin.carry_on(saved)
+        _require_settings(twin, saved["settings"], but=is_digest)  # a long array changes with the dataset's size
         twin._position.move_to(twin.epoch, len(twin) if cursor else 0)
     else:
         raise StateMismatchError(
@@ -104,12 +109,32 @@ def _restarted(sampler: Order, state: Mapping[str, Any], keep_reset: bool) -> Or
         twin._use(twin._inputs.changed(given))
     if not same_kind or twin.size is None:
         return twin
-    if not state["cursor"] and (twin.settings(), *_digests(twin)) == (saved["settings"], saved["data"], saved["check"]):
+    if _knows(twin, saved["algorithm"]):
+        _use_algorithm(twin, saved["algorithm"])
+    differs = state["cursor"] or differences(saved["settings"], twin.settings()) or twin.other_history(saved)
+    if not differs and _digests(twin) == (saved["data"], saved["check"]):
         twin.ordered_since = state["ordered_since"]
         twin.load_extra_state(saved)
     else:
         twin.carry_on(saved)
     return twin
+
+
+def _knows(sampler: Order, algorithm: int) -> bool:
+    return algorithm in (sampler.algorithm, type(sampler).algorithm, *sampler.older_algorithms)
+
+
+def _use_algorithm(twin: Order, algorithm: int) -> None:
+    if algorithm != twin.algorithm:
+        twin.algorithm = algorithm
+        twin._use(twin._inputs)
+
+
+def _require_settings(sampler: Order, saved: State, but: Callable[[Any], bool] = lambda setting: False) -> None:
+    present = sampler.settings()
+    for name in differences(saved, present):
+        if not but(saved.get(name)) and not but(present.get(name)):
+            _require_same(name, saved.get(name), present.get(name))
 
 
 def _dataset_size(sampler: Order) -> int | None:

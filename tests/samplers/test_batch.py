@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,7 +60,7 @@ def test_resuming_after_any_step_cuts_the_same_batches(size, batch_size, world, 
         assert list(twin) == whole[done:]
 
 
-@pytest.mark.parametrize("name", [name for name in FACTORIES if not name.startswith(("batch", "stream"))])
+@pytest.mark.parametrize("name", [name for name in FACTORIES if not name.startswith(("batch", "stream", "shard_"))])
 def test_every_sampler_survives_a_change_of_world_size(name):
     def make(rank, world):
         sampler = FACTORIES[name].make(90, 0)
@@ -71,6 +73,11 @@ def test_every_sampler_survives_a_change_of_world_size(name):
     for rank in after:
         rank.load_state_dict(before[0].state_dict())
     seen += [index for step in zip(*after, strict=True) for batch in step for index in batch]
+    if name == "shard":  # which sorts each step before it is shared out
+        ends = [0, *range(6, len(order), 9), len(order)]
+        for start, end in pairwise(ends):
+            assert sorted(seen[start:end]) == sorted(order[start:end])
+            seen[start:end] = order[start:end]
     assert seen[: len(order)] == order and seen[len(order) :] == order[: len(seen) - len(order)]
 
 

@@ -111,7 +111,7 @@ def test_any_sequence_of_calls_follows_the_model(name):
         def begin(self, epoch):
             self.epoch, self.left = epoch, list(copy.deepcopy(self.sampler))
             self.length = len(self.left)
-            if name != "mixture":  # whose order depends on its history too
+            if not name.startswith("mixture"):  # whose order depends on its history too
                 fresh = make(name, self.size)
                 fresh.set_epoch(epoch)
                 assert list(fresh) == self.left

@@ -26,6 +26,10 @@ def parts(size):
     return [size // 4, size - size // 4]
 
 
+def shards(size):
+    return np.diff(size * np.arange(8) ** 2 // 49)
+
+
 class Foreign:
     def __init__(self, size, batch_size=None):
         self.size, self.batch_size = size, batch_size
@@ -76,6 +80,21 @@ FACTORIES = {
     "bucket": Factory(lambda n, seed: ls.BucketSampler(lengths(n), batch_size=4, seed=seed), by("lengths", lengths)),
     "bucket_tokens": Factory(
         lambda n, seed: ls.BucketSampler(lengths(n), max_tokens=40, seed=seed), by("lengths", lengths)
+    ),
+    "bucket_neighbours": Factory(
+        lambda n, seed: ls.BucketSampler(lengths(n), batch_size=2, neighbours=3, seed=seed), by("lengths", lengths)
+    ),
+    "mixture_schedule": Factory(
+        lambda n, seed: ls.MixtureSampler(
+            parts(n), [1, 2], schedule={25: [3, 1], 40: [0, 1], 5000: [1, 1]}, names=["a", "b"], seed=seed
+        ),
+        by("sizes", parts),
+    ),
+    "packing": Factory(lambda n, seed: ls.PackingSampler(lengths(n), 40, seed=seed), by("lengths", lengths)),
+    "shard": Factory(lambda n, seed: ls.ShardSampler(shards(n), window=3, seed=seed), by("sizes", shards)),
+    "shard_rank_1_of_3": Factory(
+        lambda n, seed: ls.BatchSampler(ls.ShardSampler(shards(n), window=4, seed=seed), 3, rank=1, world_size=3),
+        by("sizes", shards),
     ),
     "subset": Factory(lambda n, seed: SubsetSampler(np.arange(0, n, 2), seed=seed), None),
     "wrapped": Factory(lambda n, seed: ls.WrappedSampler(Foreign(n), seed=seed), None),
