@@ -46,7 +46,8 @@ class Many(Noisy):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_each_shipped_config_trains_and_resumes(config):
     def data():
-        dataset = {"mixture": ConcatDataset([Noisy(30), Noisy(9)]), "stream": Items()}.get(config.stem, Many(100))
+        parts = ConcatDataset([Noisy(90), Noisy(9)])
+        dataset = {"mixture": parts, "shard": parts, "stream": Items()}.get(config.stem, Many(100))
         return ResumableDataModule.from_config(config, train=dataset, val=Noisy(8))
 
     whole = assert_resumes((2,), data=data, limit_train_batches=3, max_epochs=2)
@@ -119,7 +120,7 @@ def test_every_key_of_the_datamodule_is_known_to_sampler_from_config():
         inspect.signature(ResumableDataModule).parameters.keys()
         - inspect.signature(ls.ResumableLoader).parameters.keys()
     )
-    assert own == {"train", "val", "test", "predict", *EVALUATION_KEYS}
+    assert own == {"train", "val", "test", "predict", "eval_collate_fn", *EVALUATION_KEYS}
 
 
 def test_own_sampler_is_found_by_name():

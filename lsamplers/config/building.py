@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Any, TypeVar, get_args, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from lsamplers.config.reading import ConfigSource, name_of, read
 from lsamplers.core.errors import ConfigError
+from lsamplers.core.stored import State
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.families.basic import RandomSampler
@@ -18,7 +20,16 @@ __all__ = ["ConfigSource", "build_from_config", "sampler_from_config"]
 
 T = TypeVar("T")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", list: "a list"}
+_KINDS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a name",
+    list: "a list",
+    dict: "a mapping",
+}
+_COLLECTIONS = {Sequence: list, tuple: list, Mapping: dict}
+_Names = list[str]  # among a key's kinds, it says what the list holds
 # A DataModule's keys that are not the loader's.
 EVALUATION_KEYS: dict[str, tuple[Any, ...]] = {"exact_eval": (bool,), "eval_batch_size": (int,)}
 
@@ -34,15 +45,27 @@ def sampler_from_config(source: ConfigSource, overrides: Sequence[str] = ()) -> 
 
 
 def build_from_config(
-    cls: Callable[..., T], source: ConfigSource, overrides: Sequence[str], given: Mapping[str, Any]
+    cls: Callable[..., T], source: ConfigSource, overrides: Sequence[str], given: State, keywords: State | None = None
 ) -> T:
-    """Call `cls` with `given` and the config's keys, of which `sampler` is built first."""
-    values = read(source, overrides)
+    """Call `cls` with `given` and the config's keys, of which `sampler` is built first.
+
+    `keywords` take the place of the config's keys. Those that `cls` does not take are the sampler's.
+    """
+    values, keywords = read(source, overrides), keywords or {}
+    own = {name: value for name, value in keywords.items() if name in _parameters(cls)}
+    passed_on = {name: value for name, value in keywords.items() if name not in own}
     with _naming(source):
         keys = {name: kinds for name, kinds in _keys(cls).items() if name not in given}
-        options = _arguments(keys, _without_sampler(values), "")
-        if values.get("sampler") not in (None, "", {}):
-            options["sampler"] = _sampler(values["sampler"], "sampler.", options, for_loader=True)
+        options = _arguments(keys, _without_sampler(values), "") | own
+        has_sampler = "sampler" not in own and values.get("sampler") not in (None, "", {})
+        taken = _parameters(cls) | (_parameters(_typed(values["sampler"], "sampler.")[0]) if has_sampler else {})
+        if unknown := next((name for name in passed_on if name not in taken), None):
+            raise ValueError(
+                f"{unknown} was passed as a keyword, but is no argument of {cls.__name__} or of the config's sampler. "
+                f"{_suggest(unknown, taken)}"
+            )
+        if has_sampler:
+            options["sampler"] = _sampler(values["sampler"], "sampler.", options, for_loader=True, given=passed_on)
         return cls(**given, **options)
 
 
@@ -58,15 +81,22 @@ def _without_sampler(values: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in values.items() if key != "sampler"}
 
 
-def _sampler(values: Any, path: str, options: Mapping[str, Any], for_loader: bool = False) -> ResumableSampler:
+def _typed(values: Any, path: str) -> tuple[type[ResumableSampler], dict[Any, Any]]:
+    """The class that a `sampler:` entry names, and its other keys."""
     values = dict(values) if isinstance(values, Mapping) else {"type": values}
     if "type" not in values and (near := difflib.get_close_matches("type", [str(key).lower() for key in values], 1)):
         raise ValueError(f"{path}{near[0]}: unknown key. Did you mean 'type'?")
-    cls = _sampler_class(values.pop("type", None), f"{path}type")
+    return _sampler_class(values.pop("type", None), f"{path}type"), values
+
+
+def _sampler(
+    values: Any, path: str, options: State, for_loader: bool = False, given: State | None = None
+) -> ResumableSampler:
+    cls, values = _typed(values, path)
     if cls is RandomSampler and options.get("shuffle") is False:
         raise ValueError(f"shuffle: is false, but {path}type is random. Leave it out, or use sequential.")
     keys = _keys(cls)
-    arguments = _arguments(keys, values, path)
+    arguments = _arguments(keys, values, path) | (given or {})
     # A loader passes these on by itself, except to a sampler that cannot be built without.
     inherits = {
         "seed": not for_loader,
@@ -137,11 +167,16 @@ def _keys(cls: Any) -> dict[str, tuple[Any, ...]]:
             keys[name] = (str, list)
         elif hint is Any:
             keys[name] = ()
-        elif kinds := tuple(
-            kind for kind in _KINDS if kind in (hint, getattr(hint, "__origin__", None), *get_args(hint))
-        ):
+        elif kinds := _kinds_of(hint):
             keys[name] = kinds
     return keys
+
+
+def _kinds_of(hint: Any) -> tuple[Any, ...]:
+    choices = get_args(hint) if get_origin(hint) in (Union, UnionType, Annotated) else (hint,)
+    found = {_COLLECTIONS.get(origin := get_origin(each) or each, origin) for each in choices}
+    names = any(get_origin(each) in (list, Sequence) and get_args(each) == (str,) for each in choices)
+    return (*(kind for kind in _KINDS if kind in found), *[_Names] * names)
 
 
 def _arguments(keys: Mapping[str, tuple[Any, ...]], values: Mapping[Any, Any], path: str) -> dict[str, Any]:
@@ -157,7 +192,10 @@ def _convert(value: Any, kinds: tuple[Any, ...], path: str) -> Any:
     if isinstance(value, list | tuple) and list in kinds:
         if path.endswith("labels"):
             return list(value)
-        return [_convert(item, (int, float), f"{path}[{index}]") for index, item in enumerate(value)]
+        inner = (str,) if _Names in kinds else (int, float)
+        return [_convert(item, inner, f"{path}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, dict) and dict in kinds:
+        return _convert_mapping(value, path)
     if bool in kinds and text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _NUMBER.fullmatch(text) and (int in kinds or float in kinds or not kinds):
@@ -168,4 +206,15 @@ def _convert(value: Any, kinds: tuple[Any, ...], path: str) -> Any:
             return float(number)
     if not kinds or (str in kinds and isinstance(value, str)):
         return value
-    raise ValueError(f"{path}: must be {' or '.join(_KINDS[kind] for kind in kinds)}, but is {value!r:.60}.")
+    wanted = " or ".join(_KINDS[kind] for kind in kinds if kind in _KINDS)
+    raise ValueError(f"{path}: must be {wanted}, but is {value!r:.60}.")
+
+
+def _convert_mapping(values: dict[Any, Any], path: str) -> dict[Any, Any]:
+    """An override writes the key 1000 as "1000" beside it, so the last spelling of a number counts."""
+    converted = {_convert(key, (), path): _convert_any(item, f"{path}.{key}") for key, item in values.items()}
+    return {key: item for key, item in converted.items() if item is not None}
+
+
+def _convert_any(value: Any, path: str) -> Any:
+    return [_convert_any(item, path) for item in value] if isinstance(value, list) else _convert(value, (), path)

@@ -29,9 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("config", type=Path)
     preview.add_argument("overrides", nargs="*", metavar="key=value")
     preview.add_argument("--size", type=_count, help="the number of samples")
-    preview.add_argument("--sizes", type=_count, nargs="+", metavar="N", help="the sizes of a mixture's sources")
+    preview.add_argument("--sizes", type=_count, nargs="+", metavar="N", help="the sizes of the sources or shards")
     for name in _COLUMNS:
-        preview.add_argument(f"--{name}", type=Path, metavar="FILE", help="one value a line, or a .npy file")
+        preview.add_argument(
+            f"--{name}", type=Path, metavar="FILE", help="a CSV or TSV table, a .npy file, or one value a line"
+        )
+    preview.add_argument("--column", metavar="NAME", help="the table's column (default: the one that the config names)")
     preview.add_argument("--world-size", type=_count, default=1, help="the number of ranks")
     return parser
 
@@ -44,8 +47,9 @@ def _run(options: argparse.Namespace) -> str:
         return json.dumps(report, indent=2) if options.json else inspection.as_text(report)
     from lsamplers.tools import preview  # only this one needs Lightning, which is slow to import
 
-    columns = {name: preview.read_column_file(name, path) for name in _COLUMNS if (path := getattr(options, name))}
-    return preview.preview(options.config, options.overrides, options.size, options.sizes, columns, options.world_size)
+    files = {name: path for name in _COLUMNS if (path := getattr(options, name))}
+    shape = preview.Shape(options.size, options.sizes, files, options.column)
+    return preview.preview(options.config, options.overrides, shape, options.world_size)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,9 +1,9 @@
 """What a config would do to data of a given shape, without the data."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
@@ -11,14 +11,17 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 from lsamplers.config.building import build_from_config
 from lsamplers.core.errors import whole_number
 from lsamplers.core.permutation import Indices
+from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler
-from lsamplers.samplers.columns import PARTS, Array, read_amounts, read_labels
+from lsamplers.samplers.columns import Array
 from lsamplers.samplers.families.mixture import MixtureSampler
+from lsamplers.samplers.families.packing import PackingSampler
+from lsamplers.samplers.families.shard import ShardSampler
 from lsamplers.samplers.families.stream import StreamSampler
+from lsamplers.tools.column_files import read_column_file
 from lsamplers.trainer.datamodule import ResumableDataModule
 
 _MOST_INDICES = 20_000_000
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 
 
 class _StandIn(Dataset[int]):
@@ -34,74 +37,54 @@ class _StandInStream(IterableDataset[int]):
         return iter(())
 
 
+class Shape(NamedTuple):
+    """What the command line says of the data."""
+
+    size: int | None
+    sizes: list[int] | None
+    files: dict[str, Path]  # by the sampler's argument
+    column: str | None
+
+
 class _Preview(ResumableDataModule):
     """Makes up its dataset once the config has said which columns it must have."""
 
-    def __init__(self, size: int | None, sizes: list[int] | None, columns: dict[str, Array], **options: Any) -> None:
+    def __init__(self, shape: Shape, **options: Any) -> None:
         sampler = options.get("sampler")
-        dataset: Any = _StandInStream()
-        if not isinstance(sampler, StreamSampler):
-            known = (
-                size
-                or next(map(len, columns.values()), None)
-                or (sizes and sum(sizes))
-                or getattr(sampler, "size", None)
-            )
-            if not known:
-                raise ValueError(
-                    "The dataset's size is unknown. Pass --size, --sizes, --labels, --lengths or --weights."
-                )
-            dataset = ConcatDataset([_StandIn(part) for part in sizes]) if sizes else _StandIn(known)
-            if known != len(dataset) and size:
-                raise ValueError(f"--size is {size:,}, but --sizes add up to {len(dataset):,}. Leave --size out.")
-            names = {} if sampler is None else sampler._inputs.names
-            if "weights" in columns and "weights" not in names:
-                raise ValueError("The sampler reads no weights from the dataset. Leave --weights out.")
-            for argument, name in names.items():
-                if not (sizes if name == PARTS else argument in columns):
-                    raise ValueError(f"The sampler needs {argument}. Pass --{argument}.")
-                vars(dataset)[name] = columns.get(argument)
-            for argument, values in columns.items():
-                if len(values) != len(dataset):
-                    raise ValueError(f"--{argument} has {len(values):,} values, but the size is {len(dataset):,}.")
-        super().__init__(dataset, **options)
+        names = {} if sampler is None else sampler._inputs.names
+        self.columns = {
+            argument: read_column_file(argument, path, shape.column, names.get(argument))
+            for argument, path in shape.files.items()
+        }
+        is_stream = isinstance(sampler, StreamSampler)
+        super().__init__(_StandInStream() if is_stream else self._stand_in(shape, sampler, names), **options)
+
+    def _stand_in(self, shape: Shape, sampler: Any, names: Mapping[str, str]) -> Any:
+        size, sizes, columns = shape.size, shape.sizes, self.columns
+        known = size or next(map(len, columns.values()), None) or sum(sizes or ()) or getattr(sampler, "size", None)
+        if not known:
+            raise ValueError("The dataset's size is unknown. Pass --size, --sizes, --labels, --lengths or --weights.")
+        dataset: Any = ConcatDataset([_StandIn(part) for part in sizes]) if sizes else _StandIn(known)
+        if known != len(dataset) and size:
+            raise ValueError(f"--size is {size:,}, but --sizes add up to {len(dataset):,}. Leave --size out.")
+        if "weights" in columns and "weights" not in names:
+            raise ValueError("The sampler reads no weights from the dataset. Leave --weights out.")
+        for argument, name in names.items():
+            if (values := sizes if argument == "sizes" else columns.get(argument)) is None:
+                raise ValueError(f"The sampler needs {argument}. Pass --{argument}.")
+            vars(dataset)[name] = values
+        for argument, values in columns.items():
+            if len(values) != len(dataset):
+                raise ValueError(f"--{argument} has {len(values):,} values, but the size is {len(dataset):,}.")
+        return dataset
 
 
-def read_column_file(name: str, path: Path) -> Array:
-    """One value a line, or a .npy file."""
-    values: Any
-    if path.suffix == ".npy":
-        values = np.load(path)
-    else:
-        values = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    try:
-        if name == "labels":
-            return read_labels(name, _typed_labels(values) if isinstance(values, list) else values)
-        return read_amounts(name, np.array(values, np.float64))
-    except ValueError as error:
-        raise ValueError(f"{path} must hold one value a line, with no header: {error}") from None
-
-
-def _typed_labels(lines: list[str]) -> list[Any]:
-    """Numbers must sort as they do in the dataset, or the preview would show other batches."""
-    if lines and _NUMBER.fullmatch(lines[-1]) and all(map(_NUMBER.fullmatch, lines[1:])):
-        return [int(line) if line.lstrip("+-").isdigit() else float(line) for line in lines]
-    if len(lines) > 1 and all(re.match(r"\d+[,;\t]", line) for line in lines[1:]):
-        raise ValueError(f"{lines[1]!r} has several columns.")
-    return lines
-
-
-def preview(
-    config: Path,
-    overrides: Sequence[str],
-    size: int | None,
-    sizes: list[int] | None,
-    columns: dict[str, Array],
-    world_size: int,
-) -> str:
+def preview(config: Path, overrides: Sequence[str], shape: Shape, world_size: int) -> str:
     whole_number("--world-size", world_size, low=1)
-    given = {"size": size if size is None else whole_number("--size", size, low=1), "sizes": sizes, "columns": columns}
-    loader = build_from_config(_Preview, config, overrides, given)._training_loader()
+    if shape.size is not None:
+        whole_number("--size", shape.size, low=1)
+    data = build_from_config(_Preview, config, overrides, {"shape": shape})
+    loader, columns = data._training_loader(), data.columns
     lines = {"sampler": repr(loader.sampler), "steps per epoch": ""}
     if (plan := loader.batch_sampler) is None:
         lines["steps per epoch"] = f"{len(loader):,}"
@@ -126,12 +109,14 @@ def preview(
             f"{counts.min():,} to {counts.max():,} draws per class (the data has {held.min():,} to {held.max():,})"
         )
     if isinstance(plan.sampler, MixtureSampler):
-        ends = plan.sampler.columns["sizes"].cumsum()
-        shares = np.bincount(np.searchsorted(ends, drawn, side="right"), minlength=len(ends)) / len(drawn)
-        lines["sources"] = ", ".join(f"{share:.2%}" for share in shares)
-    if "lengths" in columns:
-        padded = sum(len(batch) * columns["lengths"][batch].max() for batch in batches)
-        lines["padding"] = f"{1 - columns['lengths'][drawn].sum() / (padded or 1):.1%} of the padded total"
+        lines |= _mixture_lines(plan.sampler, drawn)
+    if isinstance(plan.sampler, ShardSampler):
+        lines |= _shard_lines(plan.sampler, by_rank)
+    if isinstance(plan.sampler, PackingSampler):
+        tokens, cap = plan.sampler.columns["lengths"][drawn].sum(), plan.sampler.max_tokens
+        lines["packs"] = f"{tokens / cap / len(batches):.2%} full, with {len(drawn) / len(batches):.1f} samples each"
+    elif "lengths" in columns:
+        lines |= _padding_lines(columns["lengths"], by_rank)
     for number, batch in enumerate(by_rank[0][:3]):
         lines[f"batch {number}"] = " ".join(map(str, batch[:16])) + (
             f" ... ({len(batch)} in all)" if len(batch) > 16 else ""
@@ -139,6 +124,41 @@ def preview(
     if not plan.sampler.seed_is_explicit:
         lines["note"] = "no seed is set, so training will see other batches than these"
     return _table(lines)
+
+
+def _parts_of(sampler: ResumableSampler, indices: Indices) -> Indices:
+    return np.searchsorted(sampler.columns["sizes"].cumsum(), indices, side="right")
+
+
+def _mixture_lines(sampler: MixtureSampler, drawn: Indices) -> dict[str, str]:
+    sources = len(sampler.columns["sizes"])
+
+    def shares(amounts: Any) -> str:
+        named = zip(sampler.names or [""] * sources, np.divide(amounts, sum(amounts)), strict=True)
+        return ", ".join(f"{name} {share:.2%}".lstrip() for name, share in named)
+
+    stages = {
+        f"stage {number}": f"{shares(weights)} from sample {start:,}, in epoch {start // len(sampler):,}"
+        for number, (start, weights) in enumerate(sampler.schedule.items(), start=1)
+    }
+    return {"sources": shares(np.bincount(_parts_of(sampler, drawn), minlength=sources)), **stages}
+
+
+def _shard_lines(sampler: ShardSampler, by_rank: list[list[Indices]]) -> dict[str, str]:
+    read = [np.unique(_parts_of(sampler, np.concatenate(rank))) for rank in by_rank]
+    readers = sum(map(len, read)) / len(np.unique(np.concatenate(read)))
+    steps = islice(zip(*by_rank, strict=True), 1000)
+    mixed = np.mean([len(np.unique(_parts_of(sampler, np.concatenate(step)))) for step in steps])
+    return {"shards": f"{mixed:.1f} of {len(sampler.columns['sizes']):,} in a step, each read by {readers:.2f} rank(s)"}
+
+
+def _padding_lines(lengths: Array, by_rank: list[list[Indices]]) -> dict[str, str]:
+    padded = np.array([[len(batch) * lengths[batch].max() for batch in rank] for rank in by_rank])  # (ranks, steps)
+    real, total = sum(lengths[np.concatenate(rank)].sum() for rank in by_rank), padded.sum() or 1
+    lines = {"padding": f"{1 - real / total:.1%} of the padded total"}
+    if len(by_rank) > 1:
+        lines["slowest rank"] = f"{padded.max(axis=0).sum() * len(by_rank) / total:.2f} times the mean padded tokens"
+    return lines
 
 
 def _batches(plan: BatchSampler, world_size: int) -> tuple[int, list[list[Indices]]]:

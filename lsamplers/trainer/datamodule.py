@@ -1,13 +1,14 @@
 """A ready-made DataModule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from lsamplers.config.building import ConfigSource, build_from_config
 from lsamplers.core.errors import flag, optional_count
+from lsamplers.loading.datasets import holds_datasets
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.workers import FETCH_OPTIONS
 from lsamplers.samplers.base import ResumableSampler
@@ -18,7 +19,8 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
     """Datasets in, resumable loaders out. It takes DataLoader's options and the mixin's.
 
     Training data is shuffled unless a `sampler` is given, or it is a stream. The other datasets are read in order, with
-    `eval_batch_size` or else the training batch size. No dataset is ever put into a checkpoint.
+    `eval_batch_size` and `eval_collate_fn`, or else those of training. Each may be a list or dict of datasets. No
+    dataset is ever put into a checkpoint.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         eval_batch_size: int | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
+        eval_collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
@@ -53,6 +56,7 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self.sampler, self.batch_size, self.seed, self.shuffle = sampler, batch_size, seed, shuffle
         self.drop_last, self.eval_batch_size = drop_last, optional_count("eval_batch_size", eval_batch_size)
+        self.eval_collate_fn = eval_collate_fn
         self.loader_options = {name: passed[name] for name in FETCH_OPTIONS if name in passed}
         self.pad, self.replay_rng, self.on_mismatch = pad, replay_rng, on_mismatch
         self.exact_eval, self.trust_stream_state = flag("exact_eval", exact_eval), trust_stream_state
@@ -74,10 +78,15 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         test: Any = None,
         predict: Any = None,
         overrides: Sequence[str] = (),
+        **keywords: Any,
     ) -> "ResumableDataModule":
-        """Build from a YAML file, dict or DictConfig, whose keys are this class's arguments."""
+        """Build from a YAML file, dict or DictConfig, whose keys are this class's arguments.
+
+        `keywords` are arguments of this class or of the sampler, such as `collate_fn` or an array of `labels`. They
+        take the place of the config's.
+        """
         datasets = {"train": train, "val": val, "test": test, "predict": predict}
-        return build_from_config(cls, source, overrides, datasets)
+        return build_from_config(cls, source, overrides, datasets, keywords)
 
     @property
     def _unsaved_datasets(self) -> list[Any]:
@@ -100,14 +109,17 @@ class ResumableDataModule(ResumableMixin, LightningDataModule):
         )
 
     def _evaluation_loader(self, dataset: Any) -> Any:
-        if isinstance(dataset, list | tuple) and dataset and all(isinstance(part, Dataset) for part in dataset):
+        if holds_datasets(dataset, self.train):
+            if isinstance(dataset, Mapping):
+                return {name: self._evaluation_loader(part) for name, part in dataset.items()}
             return [self._evaluation_loader(part) for part in dataset]
         batch_size = (
             self.eval_batch_size
             or (self.batch_size > 1 and self.batch_size)
             or getattr(self.sampler, "batch_size", None)
         )
-        return DataLoader(dataset, batch_size or 1, **self.loader_options)
+        collate: dict[str, Any] = {} if self.eval_collate_fn is None else {"collate_fn": self.eval_collate_fn}
+        return DataLoader(dataset, batch_size or 1, **(self.loader_options | collate))
 
     def train_dataloader(self) -> Any:
         return self._training_loader()
