@@ -5,6 +5,7 @@ import logging
 import warnings
 from pathlib import Path
 
+import large_runs
 import loading
 import sampling
 import torch
@@ -20,6 +21,8 @@ GROUPS = {
         sampling.classes,
         sampling.mixing,
         sampling.bucketing,
+        large_runs.shards,
+        large_runs.packing,
         sampling.scaling,
         loading.loaders,
         loading.resuming,

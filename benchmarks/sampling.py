@@ -161,6 +161,9 @@ def mixing(_: Path | None) -> Iterator[Case]:
 
         ours = first(10**6, lambda size=size: ls.MixtureSampler([size] * 10, weights, seed=next(SEEDS)))
         yield Case(f"mixture of 10 sources of {size:,}", ours, "grain", first(20_000, mixed), 20)
+    stages = {100_000 * stage + 7: np.roll(weights, stage) for stage in range(1, 10)}
+    ours = first(10**6, lambda: ls.MixtureSampler([10**6] * 10, weights, schedule=stages, seed=next(SEEDS)))
+    yield Case("the same with a schedule of 10 stages", ours, "grain, without one", first(20_000, mixed), 20)
     yield Case("first batch, 100 sources of 10^8 (total)", Side(lambda: ls.MixtureSampler([10**8] * 100).next(256)))
 
 
@@ -174,7 +177,7 @@ def sorted_pools(lengths: list[int], batch: int) -> list[list[int]]:
 
 
 def bucketing(folder: Path | None) -> Iterator[Case]:
-    shapes = {f"{size:,} lengths": RANDOM.lognormal(4, 0.5, size).astype(int) for size in (100_003, 10**6)}
+    shapes = {f"{size:,} lengths": RANDOM.lognormal(4, 0.5, size).astype(int) for size in (10_000, 100_003, 10**6)}
     shapes |= {
         path.name.split("_train")[0]: np.loadtxt(path, int)
         for path in sorted(folder.glob("*lengths.txt") if folder else ())
@@ -192,7 +195,7 @@ def bucketing(folder: Path | None) -> Iterator[Case]:
                 ours,
                 "sorted pools",
                 peer,
-                2,
+                2 if len(lengths) >= 100_000 else 1.2,
             )
     many = RANDOM.lognormal(4, 0.5, 10**7).astype(int)
     yield Case("first batch, 10^7 lengths (total)", Side(lambda: ls.BucketSampler(many, max_tokens=4096).next(1)))
@@ -209,6 +212,8 @@ def scaling(_: Path | None) -> Iterator[Case]:
         "m per class, by samples": lambda size: ls.MPerClassSampler(numbers[:size], 4, 128, size, balance="samples"),
         "mixture": lambda size: ls.MixtureSampler([size // 10] * 10),
         "buckets": lambda size: ls.BucketSampler(numbers[:size], batch_size=32),
+        "shards": lambda size: ls.ShardSampler([size // 100] * 100),
+        "packs": lambda size: ls.PackingSampler(numbers[:size], 32_768),
     }
     for name, make in makers.items():
         large, small = (Side(lambda make=make, size=size: drain(make(size)), size) for size in (10**7, 10**6))

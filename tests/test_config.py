@@ -3,6 +3,7 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -15,7 +16,7 @@ import lsamplers as ls
 from lsamplers import ConfigError, ResumableDataModule, sampler_from_config
 from lsamplers.config.building import EVALUATION_KEYS
 from tests.support.damage import damaged
-from tests.support.lab import Crash, Noisy, Saver, assert_resumes, train
+from tests.support.lab import Crash, Net, Noisy, Saver, assert_resumes, train
 from tests.support.loaders import Items
 from tests.support.processes import ROOT
 
@@ -233,3 +234,75 @@ def test_datasets_stay_out_of_the_checkpoint_and_missing_ones_are_skipped():
 
 def test_an_override_reaches_a_sampler_given_by_its_name_alone():
     assert len(sampler_from_config({"sampler": "random"}, ["sampler.size=9", "sampler.epoch_size=5"])) == 5
+
+
+def test_keywords_give_what_yaml_cannot_hold():
+    labels = np.arange(30) % 2
+    data = ResumableDataModule.from_config(
+        yaml.safe_load(CLEAN), train=range(30), val=range(5), labels=labels, collate_fn=tuple, eval_collate_fn=sum
+    )
+    batch = next(iter(data.train_dataloader()))
+    assert type(batch) is tuple and sorted(labels[list(batch)]) == [0, 0, 1, 1]
+    assert list(data.val_dataloader()) == [6, 4]
+
+
+@pytest.mark.parametrize(("config", "message"), [(CLEAN, "Did you mean 'labels'"), ("seed: 1", "config's sampler")])
+def test_a_keyword_that_nothing_takes_is_refused(config, message):
+    with pytest.raises(ConfigError, match=f"lables was passed as a keyword.*{message}"):
+        ResumableDataModule.from_config(yaml.safe_load(config), train=range(30), lables=[0] * 30)
+
+
+ROWS = [{"index": index, "x": torch.ones(4)} for index in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("val", "sizes"),
+    [
+        ({"a": Noisy(3), "b": ROWS[:2]}, [(0, 3), (1, 2)]),
+        ([Noisy(3), Noisy(2)], [(0, 3), (1, 2)]),
+        ([ROWS[:3], ROWS[:2]], [(0, 3), (1, 2)]),
+        (ROWS, [(0, 4), (0, 2)]),
+    ],
+)
+def test_validation_sets_may_be_a_list_or_a_dict(val, sizes):
+    seen = []
+
+    class Validating(Net):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            seen.append((dataloader_idx, len(batch["index"])))
+
+    data = ResumableDataModule(ROWS, val, batch_size=4)
+    train(lambda: data, Validating, max_epochs=1, num_sanity_val_steps=0)
+    assert seen == sizes
+
+
+def test_a_list_of_conversations_is_one_validation_set():
+    conversations = [[{"role": "user"}, {"role": "assistant"}]] * 3
+    data = ResumableDataModule(conversations, conversations, batch_size=2, collate_fn=len)
+    assert list(data.val_dataloader()) == [2, 1]
+
+
+SCHEDULED = (
+    "sampler:\n  type: mixture\n  sizes: [10, 20]\n  names: [a, b]\n  schedule:\n    1e3: [1, 0]\n    2_000: [1, 1]\n"
+)
+
+
+def test_a_schedule_is_read_and_its_stages_can_be_overridden():
+    assert module(SCHEDULED).sampler.schedule == {1000: [1, 0], 2000: [1, 1]}
+    sampler = module(
+        SCHEDULED, "sampler.schedule.1000=null", "sampler.schedule.2000=[0, 1]", "sampler.schedule.5=[2, 1]"
+    ).sampler
+    assert (sampler.schedule, sampler.names) == ({5: [2, 1], 2000: [0, 1]}, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sampler.schedule.late=[1, 1]", "sampler.schedule's number of samples .*'late'"),
+        ("sampler.schedule.5=[1, x]", r"sampler.schedule\[5\] must be numbers"),
+        ("sampler.names=a", "sampler.names: must be a list"),
+    ],
+)
+def test_a_bad_schedule_names_its_key(override, message):
+    with pytest.raises(ConfigError, match=message):
+        module(SCHEDULED, override)

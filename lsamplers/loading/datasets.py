@@ -72,12 +72,13 @@ def read_column(dataset: Any, name: str, per_sample: bool = True) -> Array:
 
 
 def _follow(holder: Any, path: str) -> Any:
-    if isinstance(holder, list | tuple) and holder and isinstance(holder[0], Mapping):
+    first, _, rest = path.partition(".")
+    is_own = hasattr(holder, first) and not hasattr(list, first)
+    if isinstance(holder, list | tuple) and not is_own and holder and isinstance(holder[0], Mapping):
         return [_in_row(row, path, number) for number, row in enumerate(holder)]
     keyed = holder.table.columns() if isinstance(holder, ArrayDataset) else holder
     # A table's columns come before its attributes: a DataFrame has a `size` of its own.
     keys = list(keyed.keys() if isinstance(keyed, Mapping) else _table_columns(keyed))
-    first, _, rest = path.partition(".")
     for name, further in ((path, ""), (first, rest)):  # a column's own name may have a dot
         if name in keys and hasattr(holder, "with_format"):  # Hugging Face, whose own format may be a transform
             found = holder.with_format("numpy", columns=[name], dtype=None)[:][name]

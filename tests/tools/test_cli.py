@@ -77,6 +77,13 @@ def test_bad_file_gets_one_line_and_a_failing_exit(checkpoint, capsys, write, me
         ("weighted sampler.labels= sampler.weights=w --weights weights.npy", ["10.0% (1 of 10"]),
         ("bucket --lengths lengths.txt", ["2 on each", "padding          0.0%"]),
         ("mixture --sizes 100 900", ["75.00%, 25.00%"]),
+        (
+            "mixture sampler.names=[a,b] sampler.schedule.1500=[1,4] --sizes 100 900",
+            ["a 75.00%, b 25.00%", "a 20.00%, b 80.00% from sample 1,500, in epoch 1"],
+        ),
+        ("shard sampler.window=4 --sizes 64 64 64 64 --world-size 2", ["4.0 of 4 in a step, each read by 1.00 rank"]),
+        ("packing --lengths lengths.txt", ["4 on each", "100.00% full, with 32.0 samples each"]),
+        ("bucket --lengths lengths.txt --world-size 2", ["slowest rank     1.00 times"]),
         ("stream", ["steps per epoch  32"]),
     ],
 )
@@ -133,3 +140,43 @@ def test_preview_refuses_what_it_would_misread_or_ignore(text, arguments, messag
     Path("file").write_text(text)
     name, *rest = arguments.split()
     assert main(["preview", str(ROOT / "configs" / f"{name}.yaml"), *rest]) == 1 and message in capsys.readouterr().err
+
+
+TABLE = "path,targets,label\n" + "".join(f'"{row}, large.png",{row % 20},cat {row % 10}\n' for row in range(400))
+
+
+def preview_labels(path, *arguments):
+    return main(["preview", str(ROOT / "configs" / "m_per_class.yaml"), "--labels", path, *arguments])
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "arguments", "classes"),
+    [
+        ("train.csv", TABLE, [], 20),
+        ("train.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + ",,\n", ["--column", "label"], 10),
+        ("train.tsv", TABLE.replace(",", "\t"), ["sampler.labels=df.label"], 10),
+    ],
+    ids=range(3),
+)
+def test_preview_reads_the_named_column_of_a_table(path, text, arguments, classes, capsys):
+    Path(path).write_bytes(text.encode())
+    np.save("labels.npy", np.arange(400) % classes)
+    assert preview_labels(path, *arguments) == 0
+    shown = capsys.readouterr().out
+    assert preview_labels("labels.npy") == 0 and capsys.readouterr().out == shown
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "message"),
+    [
+        ("train.csv", b"path,label\n0.png,1\n", "column 'targets' once, but is ['path', 'label']. Choose another"),
+        ("train.csv", b"path;targets\n0.png;1\n", "split at ','"),
+        ("train.csv", b"path,targets\n0.png,1\n1.png,\n", "Line 3"),
+        ("train.csv", b"path,targets\n0,1.png,1\n", "Line 2"),
+        ("train.csv", "path,targets\né,1\n".encode("cp1252"), "Save it as UTF-8"),
+        ("train.txt", b"path,targets\n0.png,1\n1.png,1\n", "several columns"),
+    ],
+)
+def test_preview_refuses_a_table_with_the_cause(path, content, message, capsys):
+    Path(path).write_bytes(content)
+    assert preview_labels(path) == 1 and message in capsys.readouterr().err
