@@ -89,3 +89,11 @@ def test_seed_and_epoch_are_not_added():
 def test_draws_have_no_modulo_bias():
     bound = 3 * 2**60
     assert abs((random_below(0, np.arange(100_000), bound) < 2**60).mean() - 1 / 3) < 0.01
+
+
+@pytest.mark.parametrize("size", [5000, 70_001, 10**9])
+def test_a_few_positions_give_the_same_items_as_many(size):
+    positions = np.arange(5000) * 7919 % size
+    assert [item for few in np.split(positions, 20) for item in permute(few, size, 7)] == list(
+        permute(positions, size, 7)
+    )

@@ -23,6 +23,7 @@ _SORTED_AT_ONCE = 2**15  # so that the work stays in the cache
 # (largest size, rounds, word). Two more rounds divide the bias between neighbours by the grid's side.
 _TIERS = ((2**12, 10, np.uint32), (2**30, 6, np.uint32), (2**62, 6, np.uint64))
 _LIMITS = np.array([_SORTED_UP_TO, *(largest for largest, _, _ in _TIERS)])
+_FEW = 2048
 _SIGNED = np.dtype(np.int64)
 
 _U = np.uint64
@@ -68,12 +69,12 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     if size <= _SORTED_UP_TO:
         return shuffle_runs(np.array([size]), np.array([key], _U))[positions]
     network = _network(size, key)
-    items = network(positions.view(_U))
-    outside = (items.view(_SIGNED) >= size).nonzero()[0]
+    items = network(positions)
+    outside = (items >= size).nonzero()[0]
     while outside.size:
         items[outside] = again = network(items[outside])
-        outside = outside[again.view(_SIGNED) >= size]
-    return items.view(np.int64)
+        outside = outside[again >= size]
+    return items
 
 
 def permute_each(positions: Indices, sizes: Indices, keys: Bits) -> Indices:
@@ -190,15 +191,42 @@ def _walk(cells: Words, sizes: Indices, keys: Bits, rounds: int) -> Words:
 
 
 @lru_cache(maxsize=8)
-def _network(size: int, key: int) -> Callable[[Bits], Bits]:
+def _network(size: int, key: int) -> Callable[[Indices], Indices]:
     _, rounds, word = next(tier for tier in _TIERS if size <= tier[0])
     grid = _Grid(*(each.reshape(()) for each in _Grid.of(np.array([size], np.int64), _U)))
     keys, steps = _round_keys(np.array([key], _U), word)
     if word is _U:
-        return lambda cells: _feistel(cells, grid, rounds, _hashing(keys, steps))
+        return lambda cells: _feistel(cells.view(_U), grid, rounds, _hashing(keys, steps)).view(np.int64)
     # The round functions fit into tables of 2 MB, and a look-up beats a hash.
     bounds: Words = np.array([[grid.columns], [grid.rows]] * (rounds // 2), word)
     numbers: Words = np.arange(rounds, dtype=word)
     by_round = keys + steps * numbers[:, None]
-    tables = list(_round_offsets(by_round, np.arange(bounds.max(), dtype=word), bounds).astype(_U))
-    return lambda cells: _feistel(cells, grid, rounds, lambda number, at, _: tables[number][at.view(_SIGNED)])
+    return _Tables(grid, _round_offsets(by_round, np.arange(bounds.max(), dtype=word), bounds).astype(_U))
+
+
+class _Tables:
+    """A network whose round functions are looked up."""
+
+    def __init__(self, grid: _Grid, tables: Bits) -> None:
+        self._grid, self._tables = grid, list(tables)
+        self._bits, self._last_column, self._rows = (
+            np.array(n, np.int64) for n in (grid.bits, grid.columns - 1, grid.rows)
+        )
+        signed = tables.view(np.int64)
+        modes: list[Any] = ["raise", *["wrap"] * len(tables)]  # a position far outside the grid stays an error
+        self._pairs = list(zip(signed[::2, : self._rows], signed[1::2], modes, strict=False))
+
+    def __call__(self, cells: Indices) -> Indices:
+        if len(cells) > _FEW:
+            tables = self._tables
+            found = _feistel(cells.view(_U), self._grid, len(tables), lambda n, at, _: tables[n][at.view(_SIGNED)])
+            return found.view(np.int64)
+        # The same in half as many calls, which is what counts for one batch. Rows wrap around only as they are used.
+        row, column = cells >> self._bits, cells & self._last_column
+        for by_row, by_column, mode in self._pairs:
+            column ^= by_row.take(row, None, None, mode)
+            row += by_column[column]
+        row %= self._rows
+        row <<= self._bits
+        row |= column
+        return row

@@ -85,6 +85,8 @@ class ResumableSampler(Order):
     def _block(self, cursor: int, indices: int) -> tuple[Items, int]:
         """Items from `cursor` on, with about that many indices in all, and how far each one moves the cursor."""
         most = max(1, indices // self.indices_per_position())
+        if self.yields_batches:
+            most = min(most, 512)  # more lists alive at once would wake the garbage collector
         stop = min(len(self), cursor + most)
         return self.order(self.epoch, np.arange(cursor, stop, dtype=np.int64)) if cursor < stop else [], 1
 

@@ -93,7 +93,8 @@ class BatchSampler(ResumableSampler):
     def place(self, rank: int, world_size: int) -> None:
         world_size = whole_number("world_size", world_size, low=1)
         self.rank, self.world_size = whole_number("rank", rank, high=world_size - 1), world_size
-        self.sampler.meet_ranks(world_size)
+        if not self._position.is_lent:  # a second loader around a Trainer's sampler must not change its order
+            self.sampler.meet_ranks(world_size)
 
     def sharding(self) -> Sharding:
         tail = self.tail or (Tail.DROP if self.drop_last else Tail.PAD if self.pad else Tail.SPREAD)
@@ -124,9 +125,7 @@ class BatchSampler(ResumableSampler):
         if not positions.size:
             return [], 0
         if self.world_size > 1 and unit == 1:
-            starts = done + stride * np.arange(len(positions))[:, None]
-            real = positions[:, : np.searchsorted(positions[-1], total)]  # padding stays where it is
-            real[:] = starts + sampler.arrange_steps(starts, stride, real - starts)
+            positions = sampler.arrange_steps(positions, done, stride)
         if positions[-1, -1] >= total:
             positions %= total
         if unit > 1:
@@ -143,7 +142,14 @@ class BatchSampler(ResumableSampler):
             cursor += len(found[0]) * found[1]
 
     def batch_at(self, epoch: int, cursor: int) -> list[int]:
-        return self._block(cursor, 1, epoch)[0][0].tolist()  # type: ignore[no-any-return]
+        sampler, size = self.sampler, self._batch_size or 1
+        step, start = size * self.world_size, cursor + size * self.rank
+        if self._unit or cursor + 2 * step > len(sampler):  # only the last two steps can be cut in another way
+            return self._block(cursor, 1, epoch)[0][0].tolist()  # type: ignore[no-any-return]
+        positions = np.arange(start, start + size, dtype=np.int64)
+        if self.world_size > 1:
+            positions = sampler.arrange_steps(positions[None], cursor, step)[0]
+        return np.asarray(sampler.order(epoch, positions)).tolist()  # type: ignore[no-any-return]
 
     def around(self, sampler: ResumableSampler) -> "BatchSampler":
         """The same cut of a copy of its sampler."""

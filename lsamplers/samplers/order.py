@@ -1,8 +1,9 @@
 """What a sampler's author defines and may use: an order that is a pure function of its position."""
 
 import inspect
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +19,35 @@ from lsamplers.samplers.inputs import Inputs, Reset, read_columns
 from lsamplers.samplers.position import Position
 from lsamplers.samplers.settings import Settings
 
-Items = Indices | list[Indices]
+
+class Ragged(Sequence[Indices]):
+    """Batches of unequal size in one array. Slicing lists out of it is much faster than making an array for each."""
+
+    def __init__(self, items: Indices, starts: Indices, sizes: Indices) -> None:
+        ends = sizes.cumsum()
+        self._flat: Indices = items[(starts + sizes - ends).repeat(sizes) + np.arange(sizes.sum())]
+        self._cuts = [0, *ends.tolist()]
+
+    def __len__(self) -> int:
+        return len(self._cuts) - 1
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at := range(len(self))[at], range):
+            return [self[each] for each in at]
+        return self._flat[self._cuts[at] : self._cuts[at + 1]]
+
+    def __iter__(self) -> Iterator[Indices]:
+        return (self._flat[start:end] for start, end in pairwise(self._cuts))
+
+    def ravel(self) -> Indices:
+        return self._flat
+
+    def tolist(self) -> list[list[int]]:
+        flat = self._flat.tolist()
+        return [flat[start:end] for start, end in pairwise(self._cuts)]
+
+
+Items = Indices | list[Indices] | Ragged
 
 BLOCK = 16384  # indices computed at once: enough to hide NumPy's cost per call, and few enough for the CPU's cache
 
@@ -50,7 +79,7 @@ class Order(Sampler[Any]):
     def __init__(self, size: int | Sized | None = None, *, seed: int | None = None, **columns: Any) -> None:
         self.seed_is_explicit = seed is not None
         self._seed = torch.initial_seed() if seed is None else read_seed(seed)
-        self._position, self._settings = Position(), Settings()
+        self._position, self._plain_settings = Position(), Settings()
         self._dataset: DatasetView | None = None
         self.ordered_since = 0  # earlier epochs had other inputs
         names = {argument: name for argument, name in columns.items() if isinstance(name, str)}
@@ -113,12 +142,12 @@ class Order(Sampler[Any]):
     def meet_ranks(self, world_size: int) -> None:
         """Called with the number of ranks. An epoch that has begun must keep its order."""
 
-    def arrange_steps(self, starts: Indices, length: int, places: Indices) -> Indices:
-        """Which of a step's `length` positions stands at each of these places, when it is cut among several ranks.
+    def arrange_steps(self, positions: Indices, cursor: int, step: int) -> Indices:
+        """What one rank of several gets in place of `positions`, if each step is reordered before it is cut.
 
-        `starts` is (steps, 1). `places` and the result are (steps, n), and count from each step's start.
+        There is a row for each run of `step` positions from `cursor` on. Those past its end are padding, and stay.
         """
-        return places
+        return positions
 
     # For an order that makes batches
 
@@ -139,12 +168,15 @@ class Order(Sampler[Any]):
 
     def settings(self) -> State:
         own, names = vars(self), _setting_names(type(self).__init__)
-        return self._settings.of({name: own[name] for name in names if name in own and name not in self.column_kinds})
+        return self._plain_settings.of(
+            {name: own[name] for name in names if name in own and name not in self.column_kinds}
+        )
 
     def order_check(self) -> Any:
         """A few indices that show on load whether the same order comes out."""
         length = self.epoch_length()
-        return self.order(0, np.array([length * n // 8 for n in range(8)], np.int64)) if length else None
+        items = self.order(0, np.array([length * n // 8 for n in range(8)], np.int64)) if length else None
+        return list(items) if isinstance(items, Ragged) else items
 
     def extra_state(self) -> State:
         """Whatever else the order depends on."""

@@ -34,7 +34,7 @@ class Settings:
 
     def _collection(self, name: str, value: Any) -> Any:
         if name not in self._long or self._long[name][0] is not value:
-            plain = _plain(value)
+            plain = _plain(value.reshape(1) if getattr(value, "shape", None) == () else value)
             if _count(plain) <= _LONGEST:
                 return plain
             self._long[name] = value, {"length": len(value), "digest": digest(plain)}

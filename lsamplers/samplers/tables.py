@@ -59,7 +59,3 @@ def require_lengths(lengths: Any) -> Any:
     if lengths is None:
         raise ValueError("lengths is None. Pass one length per sample, or the name of a dataset column.")
     return lengths
-
-
-def slices(items: Indices, starts: Indices, ends: Indices) -> list[Indices]:
-    return [items[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

@@ -1,6 +1,7 @@
 """The labels, lengths and weights that `preview` is given as files."""
 
 import csv
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,8 @@ def read_column_file(argument: str, path: Path, asked: str | None, configured: s
     try:
         if path.suffix == ".npy":
             values = np.load(path)
-        elif asked or path.suffix.lower() in _DELIMITERS:
-            values = _table_column(path, asked or (configured or argument).rpartition(".")[2])
         else:
-            values = _lines(path)
+            values = _cells(path, asked, (configured or argument).rpartition(".")[2])
         if argument == "labels":
             return read_labels(argument, _typed_labels(values) if isinstance(values, list) else values)
         return read_amounts(argument, np.array(values, np.float64))
@@ -31,11 +30,18 @@ def read_column_file(argument: str, path: Path, asked: str | None, configured: s
         raise ValueError(f"{path}: {error}") from None
 
 
-def _table_column(path: Path, name: str) -> list[str]:
-    delimiter = _DELIMITERS.get(path.suffix.lower(), ",")
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        table = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = [(table.line_num, cells) for row in table if any(cells := [cell.strip() for cell in row])]
+def _cells(path: Path, asked: str | None, configured: str) -> list[str]:
+    text, delimiter = path.read_text(encoding="utf-8-sig"), _DELIMITERS.get(path.suffix.lower())
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    # One value a line may be saved as .csv too, and a number or a label that comes again is no header.
+    if asked or (delimiter and lines and not _NUMBER.fullmatch(lines[0]) and lines.count(lines[0]) == 1):
+        return _table_column(text, delimiter or ",", asked or configured)
+    return _single_values(lines)
+
+
+def _table_column(text: str, delimiter: str, name: str) -> list[str]:
+    table = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = [(table.line_num, cells) for row in table if any(cells := [cell.strip() for cell in row])]
     header = rows.pop(0)[1] if rows else []
     if header.count(name) != 1:
         raise ValueError(
@@ -52,8 +58,7 @@ def _table_column(path: Path, name: str) -> list[str]:
     return [row[at] for _, row in rows]
 
 
-def _lines(path: Path) -> list[str]:
-    lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+def _single_values(lines: list[str]) -> list[str]:
     remedy = "It must hold one value a line, with no header. For a table, name its column with --column."
     if len(lines) > 1 and all(re.search("[,;\t]", line) for line in lines[1:]):
         raise ValueError(f"{lines[1]!r:.80} has several columns. {remedy}")

@@ -90,3 +90,10 @@ def test_rank_outside_the_world_is_named(rank, world_size):
 def test_a_batch_samplers_own_size_cannot_be_overridden():
     with pytest.raises(ValueError, match="batch_size is 3"):
         BatchSampler(BucketSampler([1, 2, 3], batch_size=2), 3)
+
+
+@pytest.mark.parametrize("size", [24, 25, 26, 35])
+@pytest.mark.parametrize("options", [{}, {"pad": False}, {"drop_last": True}])
+def test_any_batch_can_be_looked_up(size, options):
+    batches = BatchSampler(RandomSampler(size, seed=0), 4, rank=2, world_size=3, **options)
+    assert [batches.batch_at(0, batches.advance(0, step)) for step in range(len(batches))] == list(batches)

@@ -5,18 +5,7 @@ import pytest
 from torch.utils.data import ConcatDataset, Subset
 
 from lsamplers import BatchSampler, MixtureSampler, ResumableLoader
-
-
-def sources_of(order, sizes):
-    return np.searchsorted(np.cumsum(sizes), order, side="right")
-
-
-def check_passes(order, sizes):
-    order = np.array(order)
-    for source, size in enumerate(sizes):
-        drawn = order[sources_of(order, sizes) == source]
-        passes = [tuple(drawn[at : at + size]) for at in range(0, len(drawn), size)]
-        assert all(len(set(one)) == len(one) for one in passes) and len(set(passes)) == len(passes)
+from tests.support.mixtures import check_passes, sources_of
 
 
 def test_default_weights_give_every_sample_once():

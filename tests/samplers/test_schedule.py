@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset
 
 from lsamplers import MixtureSampler, ResumableLoader, StateMismatchError
 from lsamplers.core.stored import seal
-from tests.samplers.test_mixture import check_passes, sources_of
+from tests.support.mixtures import check_passes, sources_of
 from tests.support.plain_loops import stored
 
 SIZES = [70, 300, 5000]
@@ -151,3 +151,12 @@ def test_weights_that_a_schedule_would_overrule_cannot_be_reset():
 def test_bad_arguments_are_clear_errors(options, message):
     with pytest.raises(ValueError, match=message):
         MixtureSampler([5, 5], **options)
+
+
+def test_the_count_survives_two_resumes_at_the_end_of_an_epoch_with_grown_sources():
+    sampler = MixtureSampler([5, 5], [1, 0], schedule={13: [0, 1]}, seed=0)
+    sampler.next(10)
+    for size in (8, 9):
+        state, sampler = sampler.state_dict(), MixtureSampler([5, size], [1, 0], schedule={13: [0, 1]})
+        sampler.load_state_dict(state)
+    assert [index < 5 for index in draw(sampler, 5)] == [True, True, True, False, False]

@@ -155,8 +155,9 @@ def preview_labels(path, *arguments):
         ("train.csv", TABLE, [], 20),
         ("train.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + ",,\n", ["--column", "label"], 10),
         ("train.tsv", TABLE.replace(",", "\t"), ["sampler.labels=df.label"], 10),
+        ("bare.csv", "".join(f"cat {row % 10}\n" for row in range(400)), [], 10),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_preview_reads_the_named_column_of_a_table(path, text, arguments, classes, capsys):
     Path(path).write_bytes(text.encode())
@@ -174,6 +175,7 @@ def test_preview_reads_the_named_column_of_a_table(path, text, arguments, classe
         ("train.csv", b"path,targets\n0.png,1\n1.png,\n", "Line 3"),
         ("train.csv", b"path,targets\n0,1.png,1\n", "Line 2"),
         ("train.csv", "path,targets\né,1\n".encode("cp1252"), "Save it as UTF-8"),
+        ("train.csv", b"label\ncat\ncat\n", "but is ['label']"),
         ("train.txt", b"path,targets\n0.png,1\n1.png,1\n", "several columns"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import lsamplers as ls
-from tests.support.lab import Crash, Noisy, Saver, assert_resumes, ddp, train, with_loader
+from tests.support.lab import Crash, Net, Noisy, Saver, assert_resumes, ddp, train, with_loader
 from tests.support.processes import on_ranks
 
 SIZE = 96
@@ -57,3 +57,13 @@ def test_each_continues_on_other_ranks_with_what_was_left():
         assert sorted(counts) == list(range(SIZE)) and {index for index in counts if counts[index] > 1} <= padding
     longest = [[Noisy(SIZE).lengths[batch].max() for batch in rank["bucket"][1]] for rank in after]
     assert np.ptp(longest, axis=0).max() <= 3
+
+
+def test_a_second_loader_around_a_trainers_buckets_leaves_their_order_alone():
+    def orders(**hooks):
+        sampler = ls.BucketSampler("lengths", batch_size=4)
+        hooks = {place: lambda _: ls.BatchSampler(sampler, None, rank=0, world_size=3) for place in hooks}
+        data = with_loader(lambda _: DataLoader(Noisy(SIZE), batch_sampler=sampler))
+        return train(data, lambda: Net(at=hooks), max_epochs=2, limit_train_batches=9).model.seen
+
+    assert orders(step=True) == orders()

@@ -12,7 +12,8 @@ from lsamplers.core.stored import State
 from lsamplers.samplers import moves
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.columns import Column, read_amounts, stable_order
-from lsamplers.samplers.tables import ByLength, Latest, require_lengths, slices
+from lsamplers.samplers.order import Ragged
+from lsamplers.samplers.tables import ByLength, Latest, require_lengths
 
 _NEIGHBOURS = 8  # so that 1, 2, 4 and 8 ranks have one order
 
@@ -75,13 +76,13 @@ class BucketSampler(ResumableSampler):
     def indices_per_position(self) -> int:
         return self._known_size() // len(self)
 
-    def order(self, epoch: int, positions: Indices) -> list[Indices]:
+    def order(self, epoch: int, positions: Indices) -> Ragged:
         if self.algorithm == 1:
             return self._first_order(epoch, positions)
         key, run = self.key(epoch, "batches"), self._run_in(epoch)
         batches = self._batches.get((key, run), lambda: _in_runs(len(self), run, key))[positions]
         samples = self._samples.get(key, lambda: self._deal(epoch))
-        return slices(samples, self._cuts[batches], self._cuts[batches + 1])
+        return Ragged(samples, self._cuts[batches], self._cuts[batches + 1] - self._cuts[batches])
 
     def _deal(self, epoch: int) -> Indices:
         sizes = self._stretches
@@ -120,7 +121,7 @@ class BucketSampler(ResumableSampler):
         alone._ranks, alone._kept_runs = 1, {}
         return super(BucketSampler, alone).order_check()
 
-    def _first_order(self, epoch: int, positions: Indices) -> list[Indices]:
+    def _first_order(self, epoch: int, positions: Indices) -> Ragged:
         """Algorithm 1: batches in any order, each of which trades with one neighbour."""
         batches = permute(positions, len(self), self.key(epoch, "batches"))
         cuts, line = self._cuts, self._line
@@ -132,9 +133,9 @@ class BucketSampler(ResumableSampler):
         by_length = pair_start.repeat(counts) + traded[own_share]
         members = self._samples.get("unshuffled", lambda: stable_order(line.tie_of))
         tie = line.tie_of[members[by_length]]
-        starts, ends = line.starts[tie], counts.cumsum()
+        starts = line.starts[tie]
         within = permute_each(by_length - starts, line.counts[tie], random_bits(self.key(epoch, "ties"), tie))
-        return slices(members[starts + within], ends - counts, ends)
+        return Ragged(members[starts + within], counts.cumsum() - counts, counts)
 
 
 def _in_runs(batches: int, run: int, key: int) -> Indices:

@@ -178,10 +178,12 @@ class MixtureSampler(_PartsSampler):
 
     def _so_far(self) -> tuple[_Stage, Indices, int]:
         """The stage of the last sample drawn, each source's count, and the count since the run began."""
-        origin, stages = self._origin_in(self.epoch), self._stages_in(self.epoch)
-        stage = stages[_stage_at(stages, self.epoch * len(self) + self.cursor - bool(self.cursor))]
-        samples = origin.samples + (self.epoch - origin.since) * len(self) + self.cursor
-        return stage, self._drawn(stage, self.epoch, self.cursor), samples
+        epoch, cursor = self.epoch, self.cursor
+        if (epoch + 1, cursor) == (self._origin.since, len(self)):  # loaded at the end of an epoch over other data
+            epoch, cursor = epoch + 1, 0
+        origin, stages = self._origin_in(epoch), self._stages_in(epoch)
+        stage = stages[_stage_at(stages, epoch * len(self) + cursor - bool(cursor))]
+        return stage, self._drawn(stage, epoch, cursor), origin.samples + (epoch - origin.since) * len(self) + cursor
 
     def leave_early(self) -> None:
         # The samples that this epoch did not reach come first in the next, and the proportions run on undisturbed.

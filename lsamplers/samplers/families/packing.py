@@ -9,7 +9,8 @@ from lsamplers.core.permutation import Indices, derive_key, permute, random_bits
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.columns import Column, Groups, read_amounts, stable_order
 from lsamplers.samplers.families.pack_plan import plan_packs
-from lsamplers.samplers.tables import ByLength, Latest, require_lengths, slices
+from lsamplers.samplers.order import Ragged
+from lsamplers.samplers.tables import ByLength, Latest, require_lengths
 
 
 def _read_lengths(name: str, values: Any) -> Indices:
@@ -54,11 +55,11 @@ class PackingSampler(ResumableSampler):
     def indices_per_position(self) -> int:
         return self._known_size() // self._packs
 
-    def order(self, epoch: int, positions: Indices) -> list[Indices]:
+    def order(self, epoch: int, positions: Indices) -> Ragged:
         key = self.key(epoch, "members")
         samples, starts, sizes = self._epoch_packs.get(key, lambda: self._fill(key))
         packs = permute(positions, self._packs, self.key(epoch, "packs"))
-        return slices(samples, starts[packs], starts[packs] + sizes[packs])
+        return Ragged(samples, starts[packs], sizes[packs])
 
     def _fill(self, key: int) -> Groups:
         samples, pack_at, traded = self._line.shuffled(key), self._pack_at.copy(), self._traded

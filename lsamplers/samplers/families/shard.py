@@ -55,14 +55,13 @@ class ShardSampler(_PartsSampler):
         shuffled = permute(np.arange(len(sizes), dtype=np.int64), len(sizes), key)
         return shuffled, sizes[shuffled].cumsum()
 
-    def arrange_steps(self, starts: Indices, length: int, places: Indices) -> Indices:
+    def arrange_steps(self, positions: Indices, cursor: int, step: int) -> Indices:
         # Only a step's first round of turns is sorted, so the cost does not grow with the number of ranks.
-        lanes = len(self._lane_of_turn)
-        rounds, rest = divmod(length, lanes)
-        by_lane = self._lane_of_turn[(starts + np.arange(min(length, lanes))) % lanes].argsort(axis=1).ravel()
+        lanes, starts = len(self._lane_of_turn), cursor + step * np.arange(len(positions))[:, None]
+        rounds, rest = divmod(step, lanes)
+        by_lane = self._lane_of_turn[(starts + np.arange(min(step, lanes))) % lanes].argsort(axis=1).ravel()
         counts = rounds + (by_lane < rest)
-        ends = counts.cumsum()
-        places = places + length * np.arange(len(starts))[:, None]
-        at = np.searchsorted(ends, places, side="right")
-        arranged: Indices = by_lane[at] + lanes * (places - ends[at] + counts[at])
-        return arranged
+        ends = cursor + counts.cumsum()
+        at = np.searchsorted(ends[:-1], positions, side="right")
+        arranged = starts + by_lane[at] + lanes * (positions - ends[at] + counts[at])
+        return np.where(positions < ends[-1], arranged, positions)
