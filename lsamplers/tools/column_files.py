@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from lsamplers.samplers.columns import Array, read_amounts, read_labels
 
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -23,6 +24,8 @@ def read_column_file(argument: str, path: Path, asked: str | None, configured: s
             values = _cells(path, asked, (configured or argument).rpartition(".")[2])
         if argument == "labels":
             return read_labels(argument, _typed_labels(values) if isinstance(values, list) else values)
+        if isinstance(values, list) and (text := next(filterfalse(_NUMBER.fullmatch, values), None)):
+            raise ValueError(f"{argument} must be plain numbers, such as 1200 or 0.5, but one is {text!r:.80}.")
         return read_amounts(argument, np.array(values, np.float64))
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8, or as a .npy file.") from None
@@ -46,7 +49,7 @@ def _table_column(text: str, delimiter: str, name: str) -> list[str]:
     if header.count(name) != 1:
         raise ValueError(
             f"Its first row, split at {delimiter!r}, must name the column {name!r} once, but is {header!r:.200}. "
-            "Choose another with --column, or give one value a line in a .txt file."
+            "Choose another with --column, or save the table in that form."
         )
     at = header.index(name)
     for line, row in rows:

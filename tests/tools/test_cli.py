@@ -132,6 +132,7 @@ def test_preview_reads_numbers_in_a_label_file_as_numbers(capsys):
     [
         ("label\n1\n2\n", "random --labels file", "no header"),
         ("0,cat\n1,cat\n", "random --labels file", "one value a line"),
+        ("1\nn/a\n", "bucket --lengths file", "plain numbers, such as 1200 or 0.5, but one is 'n/a'"),
         ("1\n2\n", "random --weights file", "reads no weights"),
         ("", "mixture --size 5 --sizes 3 4", "add up to 7"),
     ],
