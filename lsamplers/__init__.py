@@ -7,7 +7,7 @@ from lsamplers.config.building import sampler_from_config
 from lsamplers.core import __version__ as __version__
 from lsamplers.core.errors import ConfigError, StateMismatchError
 from lsamplers.core.permutation import Indices, permute
-from lsamplers.loading.arrays import ArrayDataset
+from lsamplers.loading.indexed.arrays import ArrayDataset
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler

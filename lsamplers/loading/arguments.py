@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils import data
 
 from lsamplers.core.errors import flag, length_of, optional_count
-from lsamplers.loading.cut_streams import CutStreamSource
-from lsamplers.loading.foreign import ForeignSource
-from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.indexed.foreign import ForeignSource
+from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.loading.source import Source
-from lsamplers.loading.streams import StreamSource
+from lsamplers.loading.streams.cut import CutStreamSource
+from lsamplers.loading.streams.source import StreamSource
 from lsamplers.loading.translation import counted_by, splits_by_rank, translate, watch_for
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lsamplers.loading.arrays import ArrayDataset
+from lsamplers.loading.indexed.arrays import ArrayDataset
 from lsamplers.samplers.columns import PARTS, Array, as_array, as_indices
 
 

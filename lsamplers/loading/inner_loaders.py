@@ -14,7 +14,7 @@ from lsamplers.core import seeds
 from lsamplers.core.generators import FetchGenerators, origins_of
 from lsamplers.core.objects import walk
 from lsamplers.core.permutation import derive_key
-from lsamplers.loading.index_worker import SeededFetch, readers
+from lsamplers.loading.indexed.worker import SeededFetch, readers
 from lsamplers.loading.workers import Crew
 
 

@@ -13,7 +13,7 @@ from lsamplers.core.seeds import seed_globals
 from lsamplers.core.stored import State
 from lsamplers.loading.inner_loaders import InnerLoaders
 from lsamplers.loading.source import Source
-from lsamplers.loading.stream_passes import END, report_other_stream
+from lsamplers.loading.streams.passes import END, report_other_stream
 
 S = TypeVar("S", bound="LoaderSource")
 

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from lsamplers.core import group, seeds
 from lsamplers.core.errors import flag, one_of, whole_number
 from lsamplers.loading.arguments import Arguments, source_for
-from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.loading.loop import Loop
-from lsamplers.loading.streams import StreamSource
+from lsamplers.loading.streams.source import StreamSource
 from lsamplers.loading.workers import FETCH_OPTIONS, with_defaults
 from lsamplers.samplers.batch import BatchSampler, agree_without_group
 

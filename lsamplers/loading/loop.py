@@ -10,7 +10,7 @@ from lsamplers.core.errors import whole_number
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State
 from lsamplers.loading import side_by_side
-from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.loading.source import Source
 
 

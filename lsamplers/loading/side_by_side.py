@@ -6,7 +6,7 @@ Nothing but the process connects two such loaders, so the loops that are running
 from typing import ClassVar
 
 from lsamplers.core.permutation import derive_key
-from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.loading.source import Source
 from lsamplers.samplers.families.basic import SequentialSampler
 

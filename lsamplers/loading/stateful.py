@@ -11,7 +11,7 @@ from lsamplers.core.errors import RESTART, StateMismatchError, warn_not_exact
 from lsamplers.core.objects import attributes_of, walk
 from lsamplers.core.stored import State, pack, unpack
 from lsamplers.loading.iterables import LoaderSource
-from lsamplers.loading.stream_passes import END
+from lsamplers.loading.streams.passes import END
 
 
 class _Last(NamedTuple):

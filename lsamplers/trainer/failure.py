@@ -42,3 +42,10 @@ def _leave_out_collectives(trainer: Trainer, patches: Patches) -> None:
     patches.replace(trainer.strategy, "barrier", lambda *_, **__: None)
     for name in ("reduce_boolean_decision", "broadcast"):
         patches.replace(trainer.strategy, name, lambda own, *_, **__: own)
+
+
+def explain_end_without_steps() -> None:
+    logging.getLogger("lightning.pytorch.lsamplers").error(
+        "lsamplers: this run resumed after the epoch's last batch, so on_train_epoch_end follows no "
+        "training_step here. If it reduces a list that the steps fill, let it pass over an empty one."
+    )

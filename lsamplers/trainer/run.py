@@ -1,6 +1,5 @@
 """One fit: what happens at each place in Lightning's loops, in the order it gets there."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -21,7 +20,7 @@ from lsamplers.trainer.data.run_data import RunData
 from lsamplers.trainer.options import Controls
 from lsamplers.trainer.parts.averages import Averages
 from lsamplers.trainer.parts.base import Work
-from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.parts.model.parameters import Parameters
 from lsamplers.trainer.parts.sums import Sums
 from lsamplers.trainer.phases import OVER, Phase, Phases
 from lsamplers.trainer.resume.reading import Reading
@@ -32,7 +31,6 @@ from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import Tracker
 from lsamplers.trainer.validating import Validations
 
-log = logging.getLogger("lightning.pytorch.lsamplers")
 _STEP = Work(Phase.STEPPING)
 
 
@@ -281,10 +279,7 @@ class Run:
                 yield
         except Exception:
             if 0 < self._first_batch == counters.batches_done(trainer):
-                log.error(
-                    "lsamplers: this run resumed after the epoch's last batch, so on_train_epoch_end follows no "
-                    "training_step here. If it reduces a list that the steps fill, let it pass over an empty one."
-                )
+                failure.explain_end_without_steps()
             raise
 
     def after_end_hooks(self) -> None:

@@ -13,8 +13,8 @@ from lsamplers.trainer.parts import PARTS
 from lsamplers.trainer.parts.averages import Averages
 from lsamplers.trainer.parts.base import P, Part, Work
 from lsamplers.trainer.parts.datamodule_state import DataModuleState
-from lsamplers.trainer.parts.parameters import Parameters
-from lsamplers.trainer.parts.unsaved_buffers import UnsavedBuffers
+from lsamplers.trainer.parts.model.parameters import Parameters
+from lsamplers.trainer.parts.model.unsaved_buffers import UnsavedBuffers
 from lsamplers.trainer.phases import OVER, Phase, Phases
 
 

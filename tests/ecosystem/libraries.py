@@ -57,7 +57,9 @@ def litdata_combined(workers):
     import litdata
 
     parts = [litdata.StreamingDataset(os.path.abspath(name), shuffle=True) for name in ("lit", "lit_2")]
-    return litdata.StreamingDataLoader(litdata.CombinedStreamingDataset(parts, seed=1), batch_size=8, num_workers=workers)
+    return litdata.StreamingDataLoader(
+        litdata.CombinedStreamingDataset(parts, seed=1), batch_size=8, num_workers=workers
+    )
 
 
 def write_mosaic():
@@ -136,7 +138,9 @@ def _timm(workers, **options):
     from timm.data import create_loader
 
     usual = {"is_training": True, "re_prob": 0.5, "device": torch.device("cpu"), "distributed": dist.is_initialized()}
-    return create_loader(Photos(None), (3, 8, 8), 4, num_workers=workers, persistent_workers=workers > 0, **usual, **options)
+    return create_loader(
+        Photos(None), (3, 8, 8), 4, num_workers=workers, persistent_workers=workers > 0, **usual, **options
+    )
 
 
 def timm_default(workers):

@@ -78,7 +78,10 @@ def test_a_state_that_litdata_rejects_is_a_mismatch():
 
     libraries.write_litdata()
     fit(partial(libraries.litdata, 0), callbacks=[Saver()], max_epochs=1)
-    stored, other = Path("batch2-0.ckpt").read_bytes(), litdata.StreamingDataset(str(Path("lit_2").resolve()), shuffle=True)
+    stored, other = (
+        Path("batch2-0.ckpt").read_bytes(),
+        litdata.StreamingDataset(str(Path("lit_2").resolve()), shuffle=True),
+    )
     with pytest.raises(StateMismatchError, match=r"'train'.*rejects its saved state"):
         fit(lambda: litdata.StreamingDataLoader(other, batch_size=4), "batch2-0.ckpt")
     assert Path("batch2-0.ckpt").read_bytes() == stored
@@ -100,7 +103,9 @@ def test_the_seeded_collator_never_repeats_and_follows_its_seed(workers):
 
 def test_seeded_albumentations_does_not_depend_on_workers_and_never_repeats():
     def same_image(workers):
-        return torch.utils.data.DataLoader(libraries.Images(libraries.Albumented(1)), 4, sampler=[0] * SIZE, num_workers=workers)
+        return torch.utils.data.DataLoader(
+            libraries.Images(libraries.Albumented(1)), 4, sampler=[0] * SIZE, num_workers=workers
+        )
 
     alone, with_workers = (fit(partial(same_image, workers)).seen for workers in (0, 2))
     assert alone == with_workers and len({str(batch) for _, batch in alone}) == len(alone)

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lsamplers import ArrayDataset, RandomSampler, ResumableLoader
 from lsamplers.core.stored import digest
-from lsamplers.loading.arrays import gatherer
+from lsamplers.loading.indexed.arrays import gatherer
 
 TENSORS = TensorDataset(torch.arange(60.0).view(10, 2, 3).transpose(1, 2), torch.arange(10))
 COLUMNS = {

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import lsamplers as ls
-from lsamplers.trainer.parts.buffers import Buffers
+from lsamplers.trainer.parts.model.buffers import Buffers
 from tests.support.lab import Crash, L, Net, assert_continues, assert_resumes, train, with_loader
 from tests.support.matrix import crash, on_call, plateau
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from lsamplers.trainer.parts import parameters
+from lsamplers.trainer.parts.model import parameters
 from tests.support.averages import Averaging, OwnAverage
 from tests.support.lab import Crash, L, Net, assert_continues, train
 from tests.support.matrix import checkpointed, crash, on_call, on_exception

@@ -18,7 +18,8 @@ def carry_out(tracker: Tracker, validations: Validations) -> bool:
         if feed.has_new_changes() and not _has_another_epoch(trainer):
             warnings.warn(
                 f"The reset or batch size of loader {feed.name!r} waits for the next epoch, but this run ends before "
-                "that. Make it in on_train_epoch_start, shorten the epochs with epoch_size, or give a mixture a schedule.",
+                "that. Make it in on_train_epoch_start, shorten the epochs with epoch_size, or give a mixture a "
+                "schedule.",
                 stacklevel=2,
             )
     if not any(feed.skipping for feed in tracker.feeds):

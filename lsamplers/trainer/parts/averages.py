@@ -8,7 +8,7 @@ from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import Trainer, hooked_callbacks, is_a, overrides, shards_parameters
 from lsamplers.trainer.checkpoint import RunState, Tensors
 from lsamplers.trainer.parts.base import Part, Work
-from lsamplers.trainer.parts.parameters import is_worth_copying
+from lsamplers.trainer.parts.model.parameters import is_worth_copying
 
 _OPENING = ("on_validation_start", "on_validation_epoch_start")
 _CLOSING = ("on_validation_epoch_end", "on_validation_end")

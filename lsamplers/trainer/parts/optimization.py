@@ -4,7 +4,7 @@ from lsamplers.core.stored import State, digest
 from lsamplers.core.tensors import copied, copied_to, sample_of
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
-from lsamplers.trainer.parts.parameters import is_worth_copying
+from lsamplers.trainer.parts.model.parameters import is_worth_copying
 
 
 class Optimization(Part):

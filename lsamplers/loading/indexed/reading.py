@@ -15,10 +15,10 @@ from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.generators import origins_of
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State
-from lsamplers.loading.arrays import Gather, gatherer
-from lsamplers.loading.index_worker import IndexServer, readers
+from lsamplers.loading.indexed.arrays import Gather, gatherer
+from lsamplers.loading.indexed.witness import Witness, outside_settings
+from lsamplers.loading.indexed.worker import IndexServer, readers
 from lsamplers.loading.source import Source
-from lsamplers.loading.witness import Witness, outside_settings
 from lsamplers.loading.workers import Workers, pinned
 from lsamplers.samplers.base import ResumableSampler
 from lsamplers.samplers.batch import BatchSampler

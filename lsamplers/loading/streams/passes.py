@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from lsamplers.core.contents import digest_of
 from lsamplers.core.errors import StateMismatchError, warn_not_exact
 from lsamplers.core.stored import State
-from lsamplers.loading.stream_worker import Opening, Reply, Request
+from lsamplers.loading.streams.worker import Opening, Reply, Request
 
 _STATE_EVERY = 16  # chunks of one worker
 END, REPLAYING, CAUGHT_UP = object(), object(), object()  # in place of a batch

@@ -13,7 +13,7 @@ from lsamplers.core.errors import RESTART, StateMismatchError
 from lsamplers.core.stored import State
 from lsamplers.loading.datasets import SampledDataset
 from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples, size_of
-from lsamplers.loading.indexed_reading import IndexedReading
+from lsamplers.loading.indexed.reading import IndexedReading
 from lsamplers.loading.original import SAMPLER_SETTINGS
 from lsamplers.loading.source import Source
 from lsamplers.loading.translation import Watch, settings_of, weighted_epoch_size

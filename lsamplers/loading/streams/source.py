@@ -14,8 +14,8 @@ from lsamplers.core.generators import origins_of
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State, saves_itself
 from lsamplers.loading.source import Source
-from lsamplers.loading.stream_passes import CAUGHT_UP, END, REPLAYING, AnotherStream, Place, States, StreamPass
-from lsamplers.loading.stream_worker import STREAMS, Collate, OwnState, Request, StreamServer
+from lsamplers.loading.streams.passes import CAUGHT_UP, END, REPLAYING, AnotherStream, Place, States, StreamPass
+from lsamplers.loading.streams.worker import STREAMS, Collate, OwnState, Request, StreamServer
 from lsamplers.loading.workers import Workers
 from lsamplers.samplers.base import ResumableSampler
 

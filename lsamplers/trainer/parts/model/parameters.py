@@ -121,6 +121,6 @@ class Parameters(Part):
 
     def rewind(self, loaded: Loaded) -> str | None:
         if self._are_lost():
-            return "on_train_epoch_start ran again and changed parameters, and the model is sharded or too large to put them back"
+            return "on_train_epoch_start ran again and changed parameters that are sharded or too large to put back"
         restore_tensors(self.module, self._changed())
         return None

@@ -6,9 +6,9 @@ from typing import Any
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.seeds import seed_globals
 from lsamplers.core.stored import State
-from lsamplers.loading.stream_passes import END
-from lsamplers.loading.stream_worker import Collate
-from lsamplers.loading.streams import StreamSource
+from lsamplers.loading.streams.passes import END
+from lsamplers.loading.streams.source import StreamSource
+from lsamplers.loading.streams.worker import Collate
 from lsamplers.loading.workers import pinned
 from lsamplers.samplers.families.stream import StreamSampler
 

@@ -6,7 +6,7 @@ from lsamplers.core.tensors import version
 from lsamplers.trainer.adapter.package import shards_parameters
 from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint, Tensors
 from lsamplers.trainer.parts.base import Loaded, Part
-from lsamplers.trainer.parts.parameters import Parameters
+from lsamplers.trainer.parts.model.parameters import Parameters
 from lsamplers.trainer.phases import Phase
 
 

@@ -15,7 +15,7 @@ from lsamplers.core.attributes import Attributes
 from lsamplers.core.contents import Digest, digest_of, glimpse, is_witnessed
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import digest, pack, unpack
-from lsamplers.loading.index_worker import SeededFetch
+from lsamplers.loading.indexed.worker import SeededFetch
 from lsamplers.loading.workers import Server
 
 STREAMS = frozenset({"IterableDataset"})

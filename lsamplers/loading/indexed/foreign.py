@@ -8,7 +8,7 @@ import numpy as np
 
 from lsamplers.core import group
 from lsamplers.core.stored import State, compact
-from lsamplers.loading.indexed import IndexedSource
+from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.samplers.drawing import Pass, check_of, warn_of_replay
 from lsamplers.samplers.families.wrapped import WrappedSampler
 

@@ -1,0 +1,1 @@
+"""Sources whose samples are fetched by index."""
