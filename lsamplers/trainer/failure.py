@@ -45,7 +45,7 @@ def _leave_out_collectives(trainer: Trainer, patches: Patches) -> None:
 
 
 def explain_end_without_steps() -> None:
-    logging.getLogger("lightning.pytorch.lsamplers").error(
+    log.error(
         "lsamplers: this run resumed after the epoch's last batch, so on_train_epoch_end follows no "
         "training_step here. If it reduces a list that the steps fill, let it pass over an empty one."
     )
