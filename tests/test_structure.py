@@ -12,6 +12,8 @@ LAYERS = ["core", "samplers", "loading", "config", "trainer", "tools"]
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "lsamplers").rglob("*.py")}
 FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()}
 
+OTHERS = {"lsamplers.trainer.adapter.ddp", "lsamplers.trainer.fabric"}  # these adapt torch and Fabric, not the Trainer
+
 
 def nodes(name, kind):
     return [node for node in ast.walk(ast.parse(FILES[name].read_text())) if isinstance(node, kind)]
@@ -53,7 +55,9 @@ def test_only_one_module_has_collectives():
     assert {name for name in FILES if "torch.distributed" in imports(name)} == {"lsamplers.core.group"}
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("lsamplers.trainer.")])
+@pytest.mark.parametrize(
+    "name", [name for name in FILES if name.startswith("lsamplers.trainer.") and name not in OTHERS]
+)
 def test_lightnings_private_names_go_through_the_checked_accessors(name):
     torchs = {"_buffers", "_modules", "_parameters", "_non_persistent_buffers_set", "_version"}
     tuples = {"_replace", "_asdict", "_make"}

@@ -125,7 +125,12 @@ def apply_options(loader: ResumableLoader, pad: bool, trust_stream_state: bool) 
 
 def source_around(loader: Any) -> LoaderSource:
     """For a loader that cannot be adopted."""
-    return StatefulSource(loader) if saves_itself(loader) else ReplayedSource(loader)
+    return StatefulSource(loader) if saves_itself(loader) and not _state_misleads(loader) else ReplayedSource(loader)
+
+
+def _state_misleads(loader: Any) -> bool:
+    """With several workers, litdata's combined dataset loses and repeats samples when it loads its own state."""
+    return "CombinedStreamingDataset" in class_names(getattr(loader, "dataset", None)) and loader.num_workers > 1
 
 
 def require_iterable(name: str, loader: Any) -> None:

@@ -68,7 +68,7 @@ class LoaderSource(Source):
             key = derive_key(self.seed_for_fetches(), number, batch)  # ranks that began with one seed may rely on it
             seed_globals(key)
             self.inner.seed(derive_key(key, self.rank))
-        return next(self._iterator or iter(()), END)
+        return END if self._iterator is None else next(self._iterator, END)
 
     def _drop_iterator(self) -> None:
         self._iterator = None

@@ -13,6 +13,7 @@ import torch
 from lsamplers.core.attributes import Attributes
 from lsamplers.core.contents import content_digest
 from lsamplers.core.errors import warn_not_exact
+from lsamplers.core.iteration import by_next_alone
 from lsamplers.core.seeds import HostRandomness
 from lsamplers.core.stored import State, pack, saves_itself, unpack
 
@@ -95,8 +96,10 @@ class Pass:
         """Returns whether the order is a finished list, which can be drawn at once without anybody seeing that."""
         self.began = self.foreign.save() if replayable else None
         with self._randomness:
-            self._iterator = iter(self.foreign.sampler)
-        return isinstance(self._iterator, _FINISHED)
+            iterator = iter(self.foreign.sampler)
+        is_finished = isinstance(iterator, _FINISHED)
+        self._iterator = iterator if is_finished else by_next_alone(iterator)
+        return is_finished
 
     def draw(self, count: int) -> list[Any]:
         with self._randomness:

@@ -49,7 +49,7 @@ def write_litdata():
 def litdata(workers, batch_size=4):
     import litdata
 
-    dataset = litdata.StreamingDataset(os.path.abspath("lit"), shuffle=True)
+    dataset = litdata.StreamingDataset(os.path.abspath("lit"), shuffle=True, drop_last=True)
     return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers)
 
 

@@ -32,7 +32,8 @@ def prepare(library):
 def test_resumes_exactly(library, workers):
     prepare(library)
     seen = assert_resumes_everywhere(partial(library, workers))
-    assert len(seen) == 3 * SIZE // 4 and LIBRARIES[library][0] in Path("log").read_text()
+    way = libraries.REPLAY if (library, workers) == (libraries.litdata_combined, 2) else LIBRARIES[library][0]
+    assert len(seen) == 3 * SIZE // 4 and way in Path("log").read_text()
 
 
 def on_this_rank(library):

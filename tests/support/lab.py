@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lsamplers import ResumableMixin
+from lsamplers import ExactResume, ResumableMixin
 from lsamplers.tools.tracing import first_difference, recorder
 from tests.support.processes import world_size
 
@@ -180,7 +180,23 @@ class Outcome:
         return [index for epoch, batch in self.model.seen if epoch == number for index in batch]
 
 
-def train(data=Data, model=Net, resume=None, callbacks=(), seed=0, raises=(), **options):
+class LoadersOnModule:
+    """Does the DataModule's jobs, for a Trainer that has none."""
+
+    def train_dataloader(self):
+        return self.data.train_dataloader()
+
+    def val_dataloader(self):
+        return self.data.val_dataloader()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["data"] = self.data.state_dict()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.data.load_state_dict(checkpoint["data"])
+
+
+def train(data=Data, model=Net, resume=None, callbacks=(), seed=0, raises=(), form="mixin", **options):
     """`resume` runs under another global seed, as a new process would."""
     L.seed_everything(seed + 1000 * bool(resume), verbose=False)
     model, data, record, saved_after = model(), data(), recorder(L), []
@@ -188,8 +204,11 @@ def train(data=Data, model=Net, resume=None, callbacks=(), seed=0, raises=(), **
     has_checkpoints = any(isinstance(callback, L.callbacks.Checkpoint) for callback in callbacks)
     options = {"max_epochs": 3, **QUIET, "enable_checkpointing": has_checkpoints, **options}
     trainer, error = L.Trainer(callbacks=[record, *callbacks], **options), None
+    if form == "callback":
+        trainer.callbacks.append(ExactResume())
+        model.__class__, model.data, data.trainer = type("Net", (LoadersOnModule, type(model)), {}), data, trainer
     try:
-        trainer.fit(model, datamodule=data, ckpt_path=resume)
+        trainer.fit(model, datamodule=data if form == "mixin" else None, ckpt_path=resume)
     except raises as caught:
         error = caught
     assert error is not None or not raises, "the run was meant to be interrupted"

@@ -145,6 +145,19 @@ class CountsPasses(data.IterableDataset):
         return (Noisy(99)[index + self.passes] for index in self.order[worker::workers])
 
 
+class OwnItems(data.IterableDataset):
+    """Starts over whenever it is iterated."""
+
+    def __iter__(self):
+        self.left = torch.randperm(30).tolist()
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return Noisy(30)[self.left.pop()]
+
+
 class Batches:
     """No DataLoader, and without a length."""
 
@@ -166,6 +179,10 @@ class Wrapper:
 
     def __iter__(self):
         yield from self.loader
+
+
+def own_iteration(loader):
+    return DataLoader.__iter__(loader)
 
 
 def stateful(dataset, **options):
@@ -194,6 +211,7 @@ LOADERS = {
     "hierarchical": hierarchical,
     "shuffled_in_place": lambda d: DataLoader(d, 4, sampler=InPlace(list(range(30)))),
     "lazy_batches": lambda d: DataLoader(d, batch_sampler=Lazy()),
+    "stream_is_its_iterator": lambda d: DataLoader(OwnItems(), 4),
     "keys": lambda d: DataLoader(Tiles(), 4, sampler=Windows()),
     "private_generators": lambda d: shuffled(PrivatelyNoisy()),
     "stream_that_counts": lambda d: DataLoader(CountsPasses(), 4),
@@ -207,6 +225,9 @@ LOADERS = {
 # Those that are read as they are.
 UNADOPTED = {
     "iterable": lambda d: Batches(),
+    "without_length": lambda d: type("Own", (DataLoader,), {"__iter__": own_iteration})(
+        d, 4, sampler=InPlace(list(range(30)))
+    ),
     "wrapper": lambda d: Wrapper(shuffled(PrivatelyNoisy())),
     "wrapper_with_workers": lambda d: Wrapper(shuffled(PrivatelyNoisy(), num_workers=2, persistent_workers=True)),
     "stateful": stateful,

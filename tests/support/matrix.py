@@ -75,7 +75,7 @@ def growing_in(hook):
     class Grows(Net):
         def visit(self, place):
             if place == hook:
-                self.trainer.datamodule.dataset.size += 3
+                (self.trainer.datamodule or self.data).dataset.size += 3
             super().visit(place)
 
     return Grows

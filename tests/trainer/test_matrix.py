@@ -28,15 +28,17 @@ pytestmark = pytest.mark.filterwarnings("error:.*not resumable", "error:.*not ex
 def pytest_generate_tests(metafunc):
     if "origin" in metafunc.fixturenames:
         full = metafunc.config.getoption("--full-matrix")
+        strides = {"mixin": 1, "callback": 5} if full else {"mixin": 5, "callback": len(ORIGINS)}
         cases = [
-            (setting, origin)
+            (setting, origin, form)
+            for form, stride in strides.items()
             for row, setting in enumerate(SETTINGS)
             for column, origin in enumerate(ORIGINS)
-            if (full or (row + column) % 5 == 0)
+            if (row + column) % stride == 0
             and not (origin in NEEDS_VALIDATION and SETTINGS[setting].get("limit_val_batches") == 0)
             and not (origin == "time" and setting.startswith("manual"))  # Lightning 2.6 never writes that one
         ]
-        metafunc.parametrize(("setting", "origin"), cases)
+        metafunc.parametrize(("setting", "origin", "form"), cases)
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +59,8 @@ def uninterrupted(setting):
     return UNINTERRUPTED[setting]
 
 
-def test_resume_is_exact(setting, origin):
-    assert_origin_resumes(SETTINGS[setting], origin, uninterrupted(setting))
+def test_resume_is_exact(setting, origin, form):
+    assert_origin_resumes({**SETTINGS[setting], "form": form}, origin, uninterrupted(setting))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_order_of_bases_renaming_and_own_state_lose_nothing():
 
 
 def test_mixin_on_a_lightning_module_fails_at_definition():
-    with pytest.raises(TypeError, match="goes on the LightningDataModule"):
+    with pytest.raises(TypeError, match=r"goes on the LightningDataModule.*ExactResume"):
         type("Wrong", (ResumableMixin, Net), {})
 
 

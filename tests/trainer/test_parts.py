@@ -33,16 +33,18 @@ def test_large_buffers_are_rewound_if_they_change_and_not_copied_if_they_do_not(
         def loss(self, batch):
             if self.training:
                 self.codebook.data.add_(1)
-                copies.add(self.trainer.callbacks[0]._run.tracker.part(Buffers)._large["constant"].kept)
+                copies.add(self.trainer.callbacks[0]._run.tracker.part(Buffers)._large["constant"]._kept)
             return super().loss(batch)
 
     whole = train(model=Large)
+    assert copies == {None}
     first = train(
         model=partial(Large, at={"step": on_call(12, crash)}),
         callbacks=[L.callbacks.OnExceptionCheckpoint(".", "saved")],
         raises=Crash,
     )
-    assert copies == {None} and "constant" not in torch.load("saved.ckpt", weights_only=True)["lsamplers"]["tensors"]
+    assert len(copies - {None}) == 1, "one copy for the whole run, where a checkpoint can be expected"
+    assert "constant" not in torch.load("saved.ckpt", weights_only=True)["lsamplers"]["tensors"]
     assert_continues(whole, first, train(model=Large, resume="saved.ckpt"))
 
 

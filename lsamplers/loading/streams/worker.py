@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 from lsamplers.core import generators, seeds
 from lsamplers.core.attributes import Attributes
 from lsamplers.core.contents import Digest, digest_of, glimpse, is_witnessed
+from lsamplers.core.iteration import by_next_alone
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import digest, pack, unpack
 from lsamplers.loading.indexed.worker import SeededFetch
@@ -139,7 +140,7 @@ class StreamServer(Server):
             memory.load(opening.state)
         state = self._state() if opening.from_start else None
         self._seed(-1)
-        self._items = iter(self.dataset)
+        self._items = by_next_alone(iter(self.dataset))
         return state
 
     def _seed(self, number: int) -> None:
