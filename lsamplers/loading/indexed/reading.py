@@ -14,7 +14,7 @@ from lsamplers.core.contents import glimpse, is_witnessed
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.generators import origins_of
 from lsamplers.core.permutation import derive_key
-from lsamplers.core.stored import State
+from lsamplers.core.stored import State, digest
 from lsamplers.loading.indexed.arrays import Gather, gatherer
 from lsamplers.loading.indexed.witness import Witness, outside_settings
 from lsamplers.loading.indexed.worker import IndexServer, readers
@@ -40,7 +40,7 @@ class IndexedReading(Source):
         self._to_check: Witness | None = None
         self._settings: Any = _UNKNOWN  # of the data, when it was last looked at
         self._is_steered = False  # something has changed those between epochs
-        self._has_stale_workers = False  # which persistent workers did not see
+        self._workers_saw: str | None = None  # a digest of them, as persistent workers started
 
     def _readers(self) -> dict[str, Any]:
         return readers(self.dataset, self.options["collate_fn"])
@@ -56,14 +56,24 @@ class IndexedReading(Source):
             self._origins = origins_of(self._readers())
         if shared:  # the state is one rank's, so all go by that rank's
             self._origins = group.from_first(self._origins)
-        if self._was_changed_from_outside(now := outside_settings(self._readers())):
-            self._is_steered, self._has_stale_workers = True, self._has_stale_workers or self._workers_persist()
+        self._is_steered |= self._was_changed_from_outside(now := outside_settings(self._readers()))
+        self._check_workers(now)
         if self._to_check is not None and self._to_check.epoch != self.position.epoch and self._is_steered:
             self._to_check = None
         self._settings = now
 
-    def _workers_persist(self) -> bool:
-        return self._workers is not None and self.options["persistent_workers"]
+    def _check_workers(self, now: object) -> None:
+        """Persistent ones keep the data as it was when they started, which those of a resumed run cannot."""
+        if self._is_steered and self._workers is None and now and self._workers_saw not in (None, digest(now)):
+            self._workers_saw = None
+            warn_not_exact(
+                "the dataset was changed between epochs, which its persistent workers never saw and the new ones do",
+                "Leave out persistent_workers, or keep what changes in shared memory",
+            )
+
+    def close(self) -> None:
+        super().close()
+        self._workers_saw = None
 
     def _was_changed_from_outside(self, now: object) -> bool:
         return self._settings is not _UNKNOWN and None not in (now, self._settings) and now != self._settings
@@ -123,6 +133,8 @@ class IndexedReading(Source):
         if self._workers is None:
             server = IndexServer(self.dataset, self.options["collate_fn"], self.collated, self._origins or {})
             self._workers = Workers(server, self.options, self.position.is_lent or self.is_shielded)
+            if self.options["persistent_workers"] and isinstance(self._settings, dict):
+                self._workers_saw = digest(self._settings)
         key, (check, self._to_check) = (
             derive_key(self.seed_for_fetches(), "fetch", self.position.epoch, self.rank),
             (self._to_check, None),
@@ -157,7 +169,7 @@ class IndexedReading(Source):
             # The last epoch's says nothing about data that a hook has changed since, or will.
             is_steered |= self._was_changed_from_outside(now := outside_settings(self._readers()))
             witness = None if is_steered or now is None else witness
-        flags = {"steered": is_steered, "stale_workers": self._has_stale_workers}
+        flags = {"steered": is_steered, "workers_saw": self._workers_saw}
         return {"generators": self._origins, "witness": witness and witness.saved(), **flags}
 
     def _load_reading(self, state: Mapping[str, Any], is_same_data: bool) -> None:
@@ -165,8 +177,4 @@ class IndexedReading(Source):
         self._origins, self._is_steered = state.get("generators"), state.get("steered", False)
         is_mine = is_same_data and self.replay_rng and (self.per_rank or not self.rank)
         self._witness = self._to_check = Witness.loaded(state.get("witness")) if is_mine else None
-        if state.get("stale_workers"):
-            warn_not_exact(
-                "the dataset was changed between epochs, which its persistent workers never saw and the new ones do",
-                "Leave out persistent_workers, or keep what changes in shared memory",
-            )
+        self._workers_saw = state.get("workers_saw") if is_mine else None
