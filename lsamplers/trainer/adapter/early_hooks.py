@@ -45,9 +45,9 @@ class EarlyHooks:
         self._batch_arguments = arguments
         later = trainer.callbacks[[id(each) for each in trainer.callbacks].index(id(saver)) + 1 :]
         for callback in later:
-            has_state = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _has_state(callback)
+            matters = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _may_matter(callback)
             follows_saver = is_a(callback, "ModelCheckpoint") and (round_counts or is_a(saver, "Checkpoint"))
-            if (has_state or follows_saver) and overrides(callback, hook) and (id(callback), hook) not in self._done:
+            if (matters or follows_saver) and overrides(callback, hook) and (id(callback), hook) not in self._done:
                 self._run(
                     callback, hook, partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
                 )
@@ -96,5 +96,9 @@ class EarlyHooks:
         patches.replace(owner, hook, once)
 
 
-def _has_state(callback: object) -> bool:
+def _may_matter(callback: object) -> bool:
+    """A user's may change the model, even if it saves nothing itself."""
+    is_users = not type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+    if is_users and not is_a(callback, "Checkpoint", "ProgressBar"):
+        return True
     return overrides(callback, "state_dict") or overrides(callback, "on_save_checkpoint")
