@@ -43,9 +43,15 @@ class FabricLoader:
         return {"per_rank": by_data_rank(group.gather(state))} if is_own else state
 
     def load_state_of_all_ranks(self, saved: Any) -> None:
-        states = saved["per_rank"] if isinstance(saved, dict) and saved.keys() == {"per_rank"} else [saved]
+        states = states_in(saved)
         own = (state for state in states[1:] if isinstance(state, dict) and state.get("rank") == self._loop.rank)
         self._loop.load_state_dict(next(own, states[0]))
+
+
+def states_in(saved: Any) -> list[Any]:
+    """Each rank's, or the one that they share."""
+    states = saved["per_rank"] if isinstance(saved, dict) and saved.keys() == {"per_rank"} else None
+    return states if isinstance(states, list) and states else [saved]
 
 
 def setup_loader(
