@@ -1,11 +1,16 @@
 """Recording what a run did, and finding where a resumed run departs from an uninterrupted one."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
+
 from lsamplers.core.contents import content_digest
+from lsamplers.core.objects import attributes_of
 from lsamplers.core.stored import digest
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.structure import map_loaders
@@ -17,8 +22,8 @@ _CAUSES = {
     "samples": "the sampler draws from a private generator or from the model, or the dataset is built differently",
     "batch contents": "the dataset, a transform or collate_fn keeps state of its own. "
     "Let it draw from a generator, or define lsamplers_seed(seed)",
-    "weights": "the model, optimizer or a callback has state that is not in the checkpoint, such as a plain attribute "
-    "or a private generator. Register it as a buffer, or save it in on_save_checkpoint",
+    "weights": "the model, optimizer or a callback has state that is not in the checkpoint, such as a plain attribute. "
+    "Register it as a buffer, or save it in on_save_checkpoint",
     "learning rate": "a scheduler's state is not in the checkpoint",
 }
 
@@ -33,15 +38,19 @@ class Event:
     global_step: int
     logger_step: int
     samples: dict[str, list[int]] = field(default_factory=dict)
-    contents: str = ""
-    weights: str = ""
+    batch_parts: dict[str, str] = field(default_factory=dict)  # digests by name, like the weights
+    weights: dict[str, str] = field(default_factory=dict)
     learning_rates: tuple[float, ...] = ()
+
+    @property
+    def contents(self) -> str:
+        return digest(self.batch_parts)
 
     def aspects(self) -> dict[str, Any]:
         return {
             "position": self.place(),
             "samples": self.samples,
-            "batch contents": self.contents,
+            "batch contents": self.batch_parts,
             "weights": self.weights,
             "learning rate": self.learning_rates,
         }
@@ -59,9 +68,14 @@ class Difference:
 
     def describe(self, cause: str | None = None, when: str = "after resuming") -> str:
         then, now = self.expected.aspects()[self.aspect], self.found and self.found.aspects()[self.aspect]
+        found = f"{then!s:.200} without interruption, {now!s:.200} {when}"
+        if self.aspect in ("batch contents", "weights") and isinstance(now, dict):
+            names = [name for name in then | now if then.get(name) != now.get(name)]
+            more = f" and {len(names) - 3} more" if names[3:] else ""
+            found = f"other values in {', '.join(names[:3])}{more} {when}"
         return (
-            f"The first difference is in the {self.aspect}, at {self.expected.place()}: {then!s:.200} without "
-            f"interruption, {now!s:.200} {when}. Likely cause: {cause or _CAUSES[self.aspect]}."
+            f"The first difference is in the {self.aspect}, at {self.expected.place()}: {found}. "
+            f"Likely cause: {cause or _CAUSES[self.aspect]}."
         )
 
 
@@ -85,10 +99,23 @@ def observe(trainer: Any, kind: str, **seen: Any) -> Event:
     rates = tuple(float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups)
     epoch, batch = (None, None) if kind == "the end" else (point.epoch, point.batch - 1)
     tensors = trainer.lightning_module.state_dict()
-    weights = digest({name: each.to_local() if hasattr(each, "to_local") else each for name, each in tensors.items()})
+    weights = {name: digest(each.to_local() if hasattr(each, "to_local") else each) for name, each in tensors.items()}
     return Event(
         kind, epoch, batch, point.global_step, point.logger_step, weights=weights, learning_rates=rates, **seen
     )
+
+
+def _parts(name: str, value: Any, depth: int = 3) -> dict[str, str]:
+    inner = {}
+    if isinstance(value, Mapping):
+        inner = {f"[{key!r}]": item for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        inner = {f"[{at}]": item for at, item in enumerate(value)} if len(value) <= 8 else {}
+    elif not isinstance(value, torch.Tensor | np.ndarray):
+        inner = {f".{key}": item for key, item in attributes_of(value).items()}
+    if not (inner and depth):
+        return {name: content_digest(value)}
+    return {path: each for key, item in inner.items() for path, each in _parts(name + key, item, depth - 1).items()}
 
 
 class Recording:
@@ -107,7 +134,7 @@ class Recording:
                     samples[name] = loader.indices_at(loader.epoch, done - 1)
 
         map_loaders(look, trainer.train_dataloader, "train")
-        self._seen = {"samples": samples, "contents": content_digest(batch)}
+        self._seen = {"samples": samples, "batch_parts": _parts("batch", batch)}
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self.events.append(observe(trainer, "training", **self._seen))
