@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lsamplers.core.generators import get_state, set_state
+from lsamplers.core.generators import get_state, kind_of, made, set_state
 from lsamplers.core.objects import SCALARS, Slot, attributes_of, is_generator, walk
 from lsamplers.core.stored import State, pack, unpack
 
@@ -109,11 +109,16 @@ class Attributes:
         if self._follows_all:
             self._note(self._first or {}, {slot.path: (stamped, slot.value) for slot, stamped in slots})
         saved, room, generators = {}, MOST_VALUES, set()
+        # A flag or a generator may say that such an object is there, which after a resume it is not.
+        unready = {slot.parent for slot, stamped in slots if stamped is _NOT_PLAIN and self._was_made(slot)}
         for slot, stamped in slots:
             value, (first, held) = slot.value, (self._first or {}).get(slot.path, (None, None))
             if is_generator(value) and id(value) not in generators:
                 generators.add(id(value))
-                saved[slot.path] = {"generator": pack(get_state(value))}
+                kind = None if slot.parent in unready else kind_of(value)
+                saved[slot.path] = {"generator": pack(get_state(value)), "kind": kind}
+            elif type(value) is bool and slot.parent in unready:
+                continue
             elif slot.path in self._changed and stamped is not _NOT_PLAIN:
                 if (count := _count(value, room)) > room:
                     self.unsaved = f"changes more than {MOST_VALUES:,} plain values, or other things, in {slot.path}"
@@ -121,6 +126,10 @@ class Attributes:
                 entry = {"value": pack(value), "first": first, "in_place": value is held}
                 saved[slot.path], room = {**entry, "parent": slot.parent, "key": pack(slot.key)}, room - int(count)
         return saved
+
+    def _was_made(self, slot: Slot) -> bool:
+        was_empty = self._first is not None and self._first.get(slot.path, (None, None))[1] is None
+        return was_empty and slot.value is not None and not is_generator(slot.value)
 
     def load(self, saved: Mapping[str, Any]) -> None:
         if not saved:
@@ -131,6 +140,8 @@ class Attributes:
             if "generator" in entry:
                 if path in slots and is_generator(slots[path].value):
                     set_state(slots[path].value, unpack(entry["generator"]))
+                elif entry.get("kind") and (empty := slots.get(path)) and empty.value is None and empty.is_writable:
+                    empty.table[empty.key] = made(entry["kind"], unpack(entry["generator"]))
             elif (slot := slots.get(path) or self._new_slot(path, entry, slots)) and self._fits(slot, entry):
                 slot.table[slot.key] = _filled(slot.value, unpack(entry["value"]), entry["in_place"])
                 self._changed.add(path)

@@ -29,6 +29,23 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state.cpu() if isinstance(generator, torch.Generator) else state)
 
 
+def kind_of(generator: Any) -> str:
+    return f"torch {generator.device.type}" if isinstance(generator, torch.Generator) else type(generator).__name__
+
+
+def made(kind: str, state: Any) -> Any:
+    """For a generator that its owner makes on first use, which in a new process is yet to come."""
+    generator: Any
+    if kind.startswith("torch "):
+        generator = torch.Generator(kind.removeprefix("torch "))
+    elif isinstance(state, dict):
+        generator = np.random.Generator(getattr(np.random, state["bit_generator"])())
+    else:
+        generator = np.random.RandomState() if isinstance(state[0], str) else random.Random()
+    set_state(generator, state)
+    return generator
+
+
 def _seed(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(key).state

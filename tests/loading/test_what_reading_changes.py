@@ -1,0 +1,162 @@
+"""Plain data in foreign samplers and streams comes back, and a witness notices what does not."""
+
+import itertools
+import random
+from collections import deque
+from functools import partial
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from lsamplers import StateMismatchError
+from lsamplers.core import attributes
+from tests.support.generators import Transformed
+from tests.support.lab import Data, Net, Noisy, assert_resumes, interrupted, shuffled, train, with_loader
+
+
+class ClassCursors(Sampler):
+    """Each epoch goes on through every class where the last one stopped, and is shorter."""
+
+    def __init__(self):
+        self.members = {label: np.arange(label, 30, 3) for label in range(3)}
+        self.used, self.turns, self.share = dict.fromkeys(range(3), 0), deque(range(3)), 8
+        self.generator = random.Random(0)
+
+    def __len__(self):
+        return 3 * self.share
+
+    def __iter__(self):
+        order = []
+        for label in list(self.turns) * self.share:
+            if self.used[label] % 10 == 0:
+                np.random.shuffle(self.members[label])
+            order.append(int(self.members[label][self.used[label] % 10]))
+            self.used[label] += 1
+        self.generator.shuffle(order)
+        self.turns.rotate()
+        self.share -= 1
+        return iter(order)
+
+
+def with_sampler(kind):
+    return with_loader(lambda dataset: DataLoader(dataset, 4, sampler=kind()))
+
+
+def test_a_foreign_samplers_cursors_and_schedule_come_back():
+    whole = assert_resumes((3, 6, 8), data=with_sampler(ClassCursors))
+    assert [len(whole.epoch(epoch)) for epoch in range(3)] == [24, 21, 18]
+
+
+class Cycling(Sampler):
+    def __init__(self):
+        self.indices = itertools.cycle(range(30))
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        return itertools.islice(self.indices, 16)
+
+
+@pytest.mark.parametrize(("kind", "message"), [(ClassCursors, "more than 20 plain values"), (Cycling, "an iterator")])
+def test_what_cannot_be_saved_of_a_sampler_warns(kind, message, monkeypatch):
+    monkeypatch.setattr(attributes, "MOST_VALUES", 20)
+    interrupted(7, data=with_sampler(kind))
+    with pytest.warns(UserWarning, match=f"not exact.*{message}"):
+        train(with_sampler(kind), resume="saved.ckpt")
+
+
+class CountsPasses(IterableDataset):
+    def __init__(self):
+        self.passes, self.samples, self.order = 0, Noisy(30), list(range(30))
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.order)
+        return (self.samples[index] for index in self.order)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=["here", "persistent"])
+def test_a_streams_count_of_passes_and_its_shuffled_list_come_back(options):
+    whole = assert_resumes((8, 11), data=partial(Data, lambda _: DataLoader(CountsPasses(), 4, **options)))
+    assert len({tuple(whole.epoch(epoch)) for epoch in range(3)}) == 3
+
+
+class OpensOnFirstUse(IterableDataset):
+    def __init__(self):
+        self.is_open, self.samples = False, None
+
+    def __iter__(self):
+        if not self.is_open:
+            self.is_open, self.samples = True, Noisy(30)
+        return map(self.samples.__getitem__, range(30))
+
+
+def test_a_flag_does_not_come_back_without_what_it_stands_for():
+    assert_resumes((11,), data=partial(Data, lambda _: DataLoader(OpensOnFirstUse(), 4)), max_epochs=2)
+
+
+def hidden_counter():
+    return Transformed(partial(next, itertools.count(0.0, 0.01)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(hidden_counter, hidden_counter), (partial(Noisy, 30), partial(Noisy, 30, noise=False))],
+    ids=["hidden state", "other files"],
+)
+def test_other_contents_behind_the_same_indices_warn(before, after):
+    interrupted(data=partial(Data, lambda _: shuffled(before())))
+    with pytest.warns(UserWarning, match="not exact: a batch that was read again"):
+        train(partial(Data, lambda _: shuffled(after())), resume="saved.ckpt", max_epochs=1)
+
+
+def test_the_witness_costs_one_batch():
+    first = interrupted()
+    rest = train(resume="saved.ckpt", max_epochs=1)
+    assert rest.data.dataset.read == first.model.seen[-1][1] + rest.epoch(0)
+
+
+class Listed(IterableDataset):
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        return map(Noisy(30).__getitem__, self.order)
+
+
+def test_a_stream_that_differs_after_its_first_batch_is_refused():
+    def data(order):
+        return partial(Data, lambda _: DataLoader(Listed(order), 4))
+
+    interrupted(data=data(range(30)))
+    with pytest.raises(StateMismatchError, match=r"other items in batch 2.*unseeded shuffle"):
+        train(data([*range(4), *range(29, 3, -1)]), resume="saved.ckpt")
+
+
+def flip(trainer):
+    trainer.datamodule.dataset.noise = trainer.current_epoch % 2 == 0
+
+
+FLIPPING = partial(Net, at={"epoch_start": flip})
+
+
+def test_a_dataset_that_a_hook_changes_between_epochs_is_no_alarm():
+    assert_resumes((8, 11), model=FLIPPING)
+
+
+PERSISTENT = with_loader(partial(shuffled, num_workers=1, persistent_workers=True))
+
+
+@pytest.mark.parametrize("after", [8, 11], ids=["changed after the resume", "before it"])
+def test_a_change_that_persistent_workers_never_saw_warns(after):
+    interrupted(after, data=PERSISTENT, model=FLIPPING)
+    with pytest.warns(UserWarning, match="not exact") as caught:
+        train(PERSISTENT, FLIPPING, resume="saved.ckpt", max_epochs=2)
+    assert any("persistent workers never saw" in str(each.message) for each in caught)
+
+
+def test_a_change_that_they_saw_from_the_start_is_no_alarm():
+    model = partial(Net, at={"epoch_start": lambda trainer: setattr(trainer.datamodule.dataset, "noise", False)})
+    assert_resumes((8,), data=PERSISTENT, model=model, max_epochs=2)
