@@ -13,6 +13,7 @@ from lsamplers.loading import state as loader_state
 
 KEY = "lsamplers"
 _UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
+_ENVELOPE = ("version", "seal", "tensor_names", "rank_counts")
 _BY_RANK = {"by_rank": True}
 Tensors = dict[str, torch.Tensor]
 
@@ -79,6 +80,7 @@ class RunState:
     generators: list[State] = field(default_factory=list, metadata=_BY_RANK)
     own_buffers: list[Tensors] = field(default_factory=list, metadata=_BY_RANK)
     cursors: dict[str, State] = field(default_factory=dict)
+    own_numbers: dict[str, list[float]] = field(default_factory=dict)
     saved_step: list[str] = field(default_factory=list)
     put_off_saves: list[str] = field(default_factory=list)
     bucket_order: list[str] | None = None
@@ -97,9 +99,12 @@ BY_RANK = [entry.name for entry in fields(RunState) if entry.metadata == _BY_RAN
 def write(checkpoint: State, state: RunState) -> None:
     point = {**state.point._asdict(), "owed": state.point.owed.value}
     passes = {name: list(each) for name, each in state.passes.items()}
-    checkpoint[KEY] = seal(
-        {**vars(state), "point": point, "passes": passes, "tensor_names": sorted(state.tensors)}, *_UNSEALED
-    )
+    outline = {"tensor_names": sorted(state.tensors), "rank_counts": _counts(state.per_rank)}  # of what is not sealed
+    checkpoint[KEY] = seal({**vars(state), "point": point, "passes": passes, **outline}, *_UNSEALED)
+
+
+def _counts(per_rank: dict[str, list[State]]) -> dict[str, int]:
+    return {name: len(states) for name, states in per_rank.items()}
 
 
 def read(checkpoint: State) -> RunState | None:
@@ -110,7 +115,7 @@ def read(checkpoint: State) -> RunState | None:
     check_format("run", saved, ("point", *_UNSEALED))
     check_seal("run", saved, *_UNSEALED)
     _check_unsealed(saved)
-    entries = {name: value for name, value in saved.items() if name not in ("version", "seal", "tensor_names")}
+    entries = {name: value for name, value in saved.items() if name not in _ENVELOPE}
     point = SafePoint(**{**saved["point"], "owed": Owed(saved["point"]["owed"])})
     passes = {name: Passes(*each) for name, each in saved["passes"].items()}
     return RunState(**{**entries, "point": point, "passes": passes})
@@ -122,6 +127,7 @@ def _check_unsealed(saved: State) -> None:
         all(isinstance(each, dict) for each in (loaders, per_rank, tensors))
         and loaders.keys() == saved["passes"].keys()
         and all(isinstance(states, list) for states in per_rank.values())
+        and saved.get("rank_counts") in (None, _counts(per_rank))
         and all(isinstance(each, torch.Tensor) for each in tensors.values())
         and tensors.keys() == set(saved.get("tensor_names", tensors))
     )

@@ -16,6 +16,7 @@ JUNK = st.one_of(
     st.just({}),
     st.just([1, "a"]),
 )
+STATE_JUNK = JUNK | st.sampled_from([torch.zeros(2), torch.tensor(1), b"1", (0,), {0}, {"a": 1}, [[]], [{}]])
 
 
 def _paths(value, path=()):
@@ -26,7 +27,7 @@ def _paths(value, path=()):
 
 
 @st.composite
-def damaged(draw, original):
+def damaged(draw, original, junk=JUNK):
     result = holder = copy.deepcopy(original)
     *parents, key = draw(st.sampled_from(list(_paths(result))))
     for parent in parents:
@@ -37,5 +38,5 @@ def damaged(draw, original):
     elif action == "nudge" and isinstance(holder[key], int | torch.Tensor):
         holder[key] = holder[key] + 1
     else:
-        holder[key] = draw(JUNK)
+        holder[key] = draw(junk)
     return result

@@ -20,6 +20,7 @@ from lsamplers.trainer.parts.model_checkpoints import ModelCheckpoints
 from lsamplers.trainer.parts.notices import DeepSpeedWindow, Platform, Pruning, StepOutputs
 from lsamplers.trainer.parts.optimization import Optimization
 from lsamplers.trainer.parts.own_entries import OwnEntries
+from lsamplers.trainer.parts.own_numbers import OwnNumbers
 from lsamplers.trainer.parts.schedules import Schedules
 from lsamplers.trainer.parts.sums import Sums
 
@@ -32,6 +33,7 @@ PARTS: list[type[Part]] = [
     Buffers,
     UnsavedBuffers,
     Cursors,
+    OwnNumbers,
     Generators,
     DataModuleState,
     CallbackStates,

@@ -4,13 +4,15 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from lsamplers.core import group
 from lsamplers.core.stored import State
-from lsamplers.trainer.adapter.package import Trainer, saves_on_exception
+from lsamplers.trainer.adapter.package import Trainer, is_ours, saves_on_exception
 from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState, SafePoint
 from lsamplers.trainer.phases import Phase, Phases
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Part")
+DATA = frozenset({"Dataset", "DataLoader", "ResumableLoader", "Feeds", "RunData"})
+"""Where a search for the model's state ends. The last two can be reached through hooks of ours."""
 
 
 class Work(NamedTuple):
@@ -60,6 +62,13 @@ class Part:
     def expects_checkpoint(self) -> bool:
         """Whether one is likely before the next safe point, which makes a costly copy worth taking."""
         return self._saves_on_exception or self.trainer.accumulate_grad_batches > 1
+
+    def owners(self) -> list[tuple[str, object]]:
+        """The model and the user's callbacks, by names that hold in a new process."""
+        callbacks = [each for each in self.trainer.callbacks if not is_ours(each)]
+        kinds = [type(callback).__qualname__ for callback in callbacks]
+        named = ((f"{kind}{kinds[:at].count(kind)}", callbacks[at]) for at, kind in enumerate(kinds))
+        return [("model", self.module), *named]
 
     # While training
 
@@ -113,7 +122,8 @@ class LateLoaded(Part, Generic[T]):
         raise NotImplementedError
 
     def load(self, loaded: Loaded) -> None:
-        self._loaded = self._select(loaded.state)
+        if loaded.from_file or loaded.state.point.inside_epoch:  # between two whole fits, changes are the user's
+            self._loaded = self._select(loaded.state)
 
     def keep(self, work: Work) -> None:
         if self._loaded:

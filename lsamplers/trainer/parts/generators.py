@@ -1,19 +1,13 @@
 """Private generators of the model, the callbacks and the validation data."""
 
-import random
-from typing import Any
-
-import numpy as np
 import torch
 
 from lsamplers.core import generators
 from lsamplers.core.objects import Slot, walk
 from lsamplers.core.stored import State, pack, unpack
-from lsamplers.trainer.adapter.package import is_ours
 from lsamplers.trainer.checkpoint import RunState
-from lsamplers.trainer.parts.base import LateLoaded, Work, of_this_rank
+from lsamplers.trainer.parts.base import DATA, LateLoaded, Work, of_this_rank
 
-_DATA = frozenset({"Dataset", "DataLoader", "ResumableLoader"})  # the training data's are seeded for each fetch
 _EARLY_SEARCHES = 4  # a first step or validation may create them
 
 
@@ -26,10 +20,8 @@ class Generators(LateLoaded[State]):
         self._searches = 0
 
     def _roots(self) -> list[tuple[str, object, frozenset[str]]]:
-        callbacks = [each for each in self.trainer.callbacks if not is_ours(each)]
-        kinds = [type(callback).__qualname__ for callback in callbacks]
-        named = [(f"{kind}{kinds[:at].count(kind)}", callbacks[at], _DATA) for at, kind in enumerate(kinds)]
-        return [("model", self.module, _DATA), *named, ("validation", self.trainer.val_dataloaders, frozenset())]
+        owners = [(name, owner, DATA) for name, owner in self.owners()]  # the training data's are seeded for each fetch
+        return [*owners, ("validation", self.trainer.val_dataloaders, frozenset())]
 
     def _search(self) -> None:
         found = ((name, generators.find(root, avoid)) for name, root, avoid in self._roots())
@@ -53,7 +45,7 @@ class Generators(LateLoaded[State]):
         if self._kept is None:
             self._search()
         states, live = generators.states_of(self._slots) | (self._kept or {}), {s.path: s.value for s in self._slots}
-        kinds = {path: _kind_of(live[path]) for path in states if path in live}
+        kinds = {path: generators.kind_of(live[path]) for path in states if path in live}
         state.generators = [
             self._waiting | {path: {"kind": kinds[path], "state": pack(states[path])} for path in kinds}
         ]
@@ -68,17 +60,7 @@ class Generators(LateLoaded[State]):
         for name, root, avoid in self._roots() if self._waiting else ():
             for slot in walk(root, avoid):
                 if name + slot.path in self._waiting and slot.value is None and slot.is_writable:  # made on first use
-                    slot.table[slot.key] = _made(self._waiting[name + slot.path], self.trainer.strategy.root_device)
+                    entry = self._waiting[name + slot.path]
+                    kind = entry["kind"] if "cuda" not in entry["kind"] or torch.cuda.is_available() else None
+                    slot.table[slot.key] = kind and generators.made(kind, unpack(entry["state"]))
         self._search()
-
-
-def _kind_of(generator: Any) -> str:
-    return f"torch {generator.device.type}" if isinstance(generator, torch.Generator) else type(generator).__name__
-
-
-def _made(saved: State, device: torch.device) -> Any:
-    if saved["kind"].startswith("torch"):
-        return torch.Generator("cpu" if saved["kind"].endswith("cpu") else device)
-    if saved["kind"] == "Generator":
-        return np.random.Generator(getattr(np.random, saved["state"]["bit_generator"])())
-    return np.random.RandomState() if saved["kind"] == "RandomState" else random.Random()

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from lsamplers.core.objects import attributes_of
+from lsamplers.core.objects import walk
 from lsamplers.core.stored import State
 from lsamplers.core.tensors import copied_to
 from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import is_a
 from lsamplers.trainer.checkpoint import RunState
-from lsamplers.trainer.parts.base import LateLoaded, Work, shares_of_this_rank
+from lsamplers.trainer.parts.base import DATA, LateLoaded, Work, shares_of_this_rank
 
 _COUNT = names.metric_updates.path
+_KINDS = ("Metric", "MetricCollection")
+_NOT_SEARCHED = DATA | set(_KINDS)
 
 
 class MetricObjects(LateLoaded[list[dict[str, State]]]):
@@ -24,16 +26,10 @@ class MetricObjects(LateLoaded[list[dict[str, State]]]):
         self._search()
 
     def _search(self) -> None:
-        held = (
-            (f"{type(each).__qualname__}.{name}", value)
-            for each in self.trainer.callbacks
-            for name, value in attributes_of(each).items()
-        )
-        roots = [
-            ("model", self.module),
-            *((name, value) for name, value in held if is_a(value, "Metric", "MetricCollection")),
-        ]
-        layers = {path: layer for name, root in roots for path, layer in root.named_modules(prefix=name)}
+        held = {name + slot.path: slot.value for name, owner in self.owners() for slot in walk(owner, _NOT_SEARCHED)}
+        roots = {"model": self.module} | {path: each for path, each in held.items() if is_a(each, *_KINDS)}
+        seen: set[torch.nn.Module] = set()
+        layers = {path: layer for name, root in roots.items() for path, layer in root.named_modules(seen, name)}
         self._metrics = {path: layer for path, layer in layers.items() if is_a(layer, "Metric")}
         self._collections: list[Any] = [layer for layer in layers.values() if is_a(layer, "MetricCollection")]
 

@@ -1,0 +1,62 @@
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.support.lab import Crash, L, Net, train
+from tests.support.matrix import crash, on_call
+
+
+class Scripted(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", [0.5, 0.1, 0.3, 0.4][self.current_epoch], batch_size=4)
+
+
+def outcome(folder, order, resume=False, latest=(), best=(), model=Scripted, **options):
+    make = partial(L.callbacks.ModelCheckpoint, folder, enable_version_counter=False)
+    callbacks = [make("latest", **dict(latest)), make("{step}", monitor="score", save_top_k=2, **dict(best))]
+    resume = f"{folder}/latest.ckpt" if resume else None
+    train(model=model, callbacks=callbacks[::order], resume=resume, max_epochs=4, **options)
+    scores = {Path(path).name: float(score) for path, score in callbacks[1].best_k_models.items()}
+    return Path(callbacks[1].best_model_path).name, scores, sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("latest", "best"),
+    [
+        ({}, {}),
+        ({"save_on_train_epoch_end": False}, {"save_on_train_epoch_end": False}),
+        ({"every_n_train_steps": 8}, {}),
+    ],
+    ids=["epoch end", "validation end", "by steps"],
+)
+def test_the_best_models_survive_a_resume(order, latest, best):
+    run = partial(outcome, order=order, latest=latest, best=best)
+    run("parts", model=partial(Scripted, at={"step": on_call(18, crash)}), raises=Crash)
+    scores = {"step=16.ckpt": pytest.approx(0.1), "step=24.ckpt": pytest.approx(0.3)}
+    assert run("parts", resume=True) == ("step=16.ckpt", scores, ["latest.ckpt", *scores])
+
+
+@pytest.mark.skipif(not hasattr(L.callbacks.ModelCheckpoint(), "_defer_save_until_validation"), reason="Lightning 2.6")
+def test_a_save_that_was_put_off_until_validation_still_happens():
+    best = {"every_n_train_steps": 5, "save_on_train_epoch_end": False}
+    run = partial(outcome, order=1, latest={"every_n_train_steps": 6}, best=best)
+    whole = run("whole", max_steps=9)
+    run("parts", model=partial(Scripted, at={"step": on_call(7, crash)}), raises=Crash)
+    assert run("parts", resume=True, max_steps=9) == whole and "step=8.ckpt" in whole[1]
+
+
+def test_a_callback_after_the_one_that_saves_misses_no_batch():
+    class Saving(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 3:
+                trainer.save_checkpoint("saved.ckpt")
+
+    class Averaging(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.average += 1
+
+    whole = train(callbacks=[Saving(), Averaging()], max_epochs=1)
+    assert train(callbacks=[Averaging()], resume="saved.ckpt", max_epochs=1).model.average == whole.model.average
