@@ -1,6 +1,8 @@
 """Where a checkpoint stands."""
 
 import pickle
+from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,31 +10,76 @@ import torch
 
 from lsamplers.core.stored import State
 from lsamplers.loading import state as loader_state
-from lsamplers.trainer import checkpoint, hparams
+from lsamplers.trainer import checkpoint, fabric
+
+
+class _StandIn:
+    """Takes the place of a class or function that a file names, so that none is imported or called."""
+
+    def __new__(cls, *_: Any) -> Any:
+        # torch puts items only into its own kinds of dict.
+        return OrderedDict() if cls.__name__.lower().endswith("dict") else object.__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _load(file: Path) -> Any:
+    # Mapped, so that the weights stay on disk.
+    options: State = {"map_location": "cpu", "weights_only": True, "mmap": True}
+    try:
+        return torch.load(file, **options)
+    except pickle.UnpicklingError:
+        pass
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        with torch.serialization.safe_globals([(type(name.split(".")[-1], (_StandIn,), {}), name) for name in names]):
+            return torch.load(file, **options)
+    except Exception:  # torch before 2.6, or an object that no stand-in fits
+        raise ValueError(
+            f"{file} holds objects that only running its code would load, so it was not opened. If you trust it, "
+            "inspect a copy of our entry: "
+            f"torch.save({{'lsamplers': torch.load({str(file)!r}, weights_only=False)['lsamplers']}}, 'copy.ckpt')"
+        ) from None
+
+
+def _loaders_in(value: Any, name: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """What Fabric or `torch.save` was given: a loader's state, alone or inside dicts and lists."""
+    if isinstance(first := fabric.states_in(value)[0], dict) and "fetch_seed" in first:
+        yield name or "loader", first
+    elif depth and isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _loaders_in(item, f"{name}.{key}".lstrip("."), depth - 1)
 
 
 def inspect_checkpoint(path: Path) -> State:
     file = path / "meta.pt" if (path / "meta.pt").is_file() else path  # a sharded checkpoint is a folder
     if not file.is_file():
         raise ValueError(f"{path}: no such file.")
-    hparams.allow_config_classes()
     try:
-        # Mapped, so that the weights stay on disk.
-        loaded: Any = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise ValueError(f"{path} holds objects that only running its code would load, so it was not opened.") from None
+        loaded = _load(file)
     except (RuntimeError, OSError, EOFError):
         raise ValueError(f"{path} is cut off, or is not a torch checkpoint.") from None
-    if not isinstance(loaded, dict) or (saved := checkpoint.read(loaded)) is None:
-        raise ValueError(f"{path} has no lsamplers state: it was written without ResumableMixin, or with weights only.")
+    saved = checkpoint.read(loaded) if isinstance(loaded, dict) else None
+    states = {name: loader_state.read(each) for name, each in (saved.loaders.items() if saved else _loaders_in(loaded))}
+    if saved is not None:
+        point = saved.point
+        version, epoch, batch, step = checkpoint.format_of(loaded), point.epoch, point.batch, point.global_step
+    elif first := next(iter(states.values()), None):
+        version, epoch, batch, step = first["version"], first["epoch"], first["batch"], None
+    else:
+        raise ValueError(
+            f"{path} has no lsamplers state: it was written without ResumableMixin or a loader's state_dict(), "
+            "or with weights only."
+        )
     return {
-        "format": checkpoint.format_of(loaded),
-        "epoch": saved.point.epoch,
-        "batch": saved.point.batch,
-        "global_step": saved.point.global_step,
-        "exact": saved.inexact is None,
-        "inexact_because": saved.inexact,
-        "loaders": {name: _describe(loader_state.read(state)) for name, state in saved.loaders.items()},
+        "format": version,
+        "epoch": epoch,
+        "batch": batch,
+        "global_step": step,
+        "exact": saved is None or saved.inexact is None,
+        "inexact_because": saved and saved.inexact,
+        "loaders": {name: _describe(state) for name, state in states.items()},
     }
 
 
@@ -54,7 +101,8 @@ def _describe(state: State) -> State:
 
 
 def as_text(report: State) -> str:
-    lines = [f"epoch {report['epoch']}, batch {report['batch']:,}, global step {report['global_step']:,}"]
+    step = "" if report["global_step"] is None else f", global step {report['global_step']:,}"
+    lines = [f"epoch {report['epoch']}, batch {report['batch']:,}{step}"]
     if not report["exact"]:
         lines.append(f"not exact: {report['inexact_because']}")
     for name, loader in report["loaders"].items():

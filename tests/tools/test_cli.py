@@ -1,5 +1,6 @@
 import json
 import re
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from lsamplers.tools.cli import main
 from tests.support.lab import Crash, Noisy, Saver, train, with_loader
 from tests.support.loaders import LOADERS
 from tests.support.processes import ROOT, python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no `val_dataloader`", "ignore:.*has `__len__` defined")
 
 
 @pytest.fixture
@@ -56,7 +59,8 @@ def test_inspect_leaves_the_weights_on_disk(checkpoint):
         (lambda good, bad: bad.write_bytes(b""), "cut off"),
         (lambda good, bad: bad.write_text("hello"), "not a torch checkpoint"),
         (lambda good, bad: torch.save({"a": 1}, bad), "no lsamplers state"),
-        (lambda good, bad: torch.save(Noisy(1), bad), "running its code"),
+        (lambda good, bad: torch.save(Noisy(1), bad), "no lsamplers state"),
+        (lambda good, bad: torch.save(deque([1]), bad), "running its code would load, so it was not opened. If you"),
         (lambda good, bad: torch.save({"lsamplers": {"version": 9}}, bad), "version 9"),
     ],
 )
