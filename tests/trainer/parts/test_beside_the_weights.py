@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,6 +175,9 @@ def on_two_ranks():
     whole = train(model=Measuring, max_epochs=2, **ddp()).model.reports
     assert reports_after(6, partial(ddp, max_epochs=2)) == {1: whole[1]}
 
+    if not torch.distributed.get_rank():
+        Path("saved.ckpt").rename("metrics.ckpt")
+
     def setup():
         strategy = L.strategies.DDPStrategy(broadcast_buffers=False)
         return {"model": Banked, "max_epochs": 2, **ddp(strategy=strategy)}
@@ -187,6 +191,8 @@ def on_two_ranks():
 def test_each_rank_gets_its_own_metrics_and_buffers_back():
     first, second = on_ranks(2, on_two_ranks)
     assert first != second
+    on_one_rank = train(model=Measuring, resume="metrics.ckpt", max_epochs=2)
+    assert sorted(on_one_rank.model.reports[1]["listed"]) == list(range(30))
 
 
 def test_64_bit_weights_are_not_rounded():
