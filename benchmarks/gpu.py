@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import lightning as L
 import torch
-from models import GPT, Model, resnet18
+from models import GPT, QUIET, Model, resnet18
 from torch import nn
 from torch.utils import data
 
@@ -56,8 +56,7 @@ class Resumable(ResumableMixin, Plain):
 
 
 def step_seconds(net: nn.Module, datamodule: Plain) -> float:
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(max_steps=WARM_UP + STEPS + 1, accelerator="cuda", devices=1, precision="bf16-mixed", **quiet)
+    trainer = L.Trainer(max_steps=WARM_UP + STEPS + 1, accelerator="cuda", devices=1, precision="bf16-mixed", **QUIET)
     trainer.fit(model := Timed(net), datamodule=datamodule)
     return model.seconds / STEPS
 

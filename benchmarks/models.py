@@ -4,6 +4,8 @@ import lightning as L
 import torch
 from torch import nn
 
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
 
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:

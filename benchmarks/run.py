@@ -5,6 +5,7 @@ import logging
 import warnings
 from pathlib import Path
 
+import costs
 import large_runs
 import loading
 import sampling
@@ -27,6 +28,7 @@ GROUPS = {
         loading.loaders,
         loading.resuming,
         training.training,
+        costs.costs,
     )
 }
 

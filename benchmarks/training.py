@@ -7,11 +7,12 @@ import lightning as L
 import torch
 from harness import Case, Side
 from loading import Ordinary
-from models import Model, resnet18
+from models import QUIET, Model, resnet18
 from torch import nn
 from torch.utils import data
 
 from lsamplers import ResumableMixin
+
 
 
 class Plain(L.LightningDataModule):
@@ -36,13 +37,7 @@ def fit_case(
     seconds: float,
 ) -> Case:
     def fit(module: type[Plain]) -> None:
-        quiet = {
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "enable_model_summary": False,
-        }
-        L.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(Model(make_net()), datamodule=module(dataset, batch))
+        L.Trainer(max_epochs=2, accelerator="cpu", **QUIET).fit(Model(make_net()), datamodule=module(dataset, batch))
 
     steps = 2 * -(-len(dataset) // batch)
     return Case(
@@ -55,25 +50,13 @@ def fit_case(
     )
 
 
-class Idle(nn.Module):
-    """ResNet-18's parameters and buffers with none of its arithmetic, which leaves what a step spends on them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.unused, self.head = resnet18(), nn.Linear(64, 10)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.head(x)
-
-
-def training(_: Path | None) -> Iterator[Case]:
+\1(_: Path | None) -> Iterator[Case]:
     def mlp() -> nn.Module:
         return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
     tensors = data.TensorDataset(torch.randn(200_000, 64), torch.randint(10, (200_000,)))
     yield fit_case("small MLP on tensors, batches of 1,024", mlp, tensors, 1024, 2, 6)
     yield fit_case("small MLP on an ordinary dataset, batches of 32", mlp, Ordinary(8000), 32, None, 6)
-    yield fit_case("ResNet-18's buffers without its arithmetic", Idle, data.Subset(tensors, range(1500)), 1, None, 6)
     yield fit_case(
-        "ResNet-18 on an ordinary dataset, batches of 32", resnet18, Ordinary(640, (3, 32, 32)), 32, 0.98, 45
+        "ResNet-18 on an ordinary dataset, batches of 32", resnet18, Ordinary(640, (3, 32, 32)), 32, 0.98, 30
     )

@@ -188,7 +188,8 @@ def own_iteration(loader):
 def stateful(dataset, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(dataset, 4, shuffle=True, generator=torch.Generator().manual_seed(0), **options)
+    generator = torch.Generator().manual_seed(0)
+    return StatefulDataLoader(dataset, batch_size=4, shuffle=True, generator=generator, **options)
 
 
 LOADERS = {

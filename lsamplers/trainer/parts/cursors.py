@@ -3,6 +3,7 @@
 from typing import Any
 
 from lsamplers.core.objects import SCALARS
+from lsamplers.core.tensors import SMALL, is_plain
 from lsamplers.trainer.adapter.package import is_a
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import LateLoaded, Work
@@ -39,19 +40,26 @@ class Cursors(LateLoaded[dict[str, dict[str, Any]]]):
     def record(self, state: RunState) -> None:
         state.cursors, values = {}, self._kept or map(dict.get, self._tables, self._names)
         for (path, name), value in zip(self._places, values, strict=True):
-            if type(value) in _NUMBERS and value != self._first[path][name] and not self._has_made_objects(path):
+            if type(value) in _NUMBERS and value != self._first[path][name]:
                 state.cursors.setdefault(path, {})[name] = value
+        for path in list(state.cursors):
+            # A number may say that an object is there, so it comes back only if that does too.
+            made = self._made_objects(path)
+            if all(is_plain(each) and each.numel() <= SMALL for each in made.values()):
+                state.cursors[path] |= {name: [each.detach().cpu(), each.is_cpu] for name, each in made.items()}
+            else:
+                del state.cursors[path]
 
-    def _has_made_objects(self, path: str) -> bool:
-        """A number may say that such an object is there, which after a resume it is not."""
-        first = self._first[path]
-        return any(
-            not isinstance(now, SCALARS) and now is not first.get(name) for name, now in self._layers[path].items()
-        )
+    def _made_objects(self, path: str) -> dict[str, Any]:
+        first, table = self._first[path], self._layers[path]
+        return {name: now for name, now in table.items() if not isinstance(now, SCALARS) and now is not first.get(name)}
 
     def _select(self, state: RunState) -> dict[str, dict[str, Any]]:
         return state.cursors
 
     def _put(self, saved: dict[str, dict[str, Any]]) -> None:
         for path in saved.keys() & self._layers.keys():
-            self._layers[path].update(saved[path])
+            for name, value in saved[path].items():
+                if isinstance(value, list):
+                    value = value[0].to("cpu" if value[1] else self.module.device, copy=True)
+                self._layers[path][name] = value
