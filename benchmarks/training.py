@@ -14,7 +14,6 @@ from torch.utils import data
 from lsamplers import ResumableMixin
 
 
-
 class Plain(L.LightningDataModule):
     def __init__(self, dataset: data.Dataset, batch_size: int) -> None:
         super().__init__()
@@ -50,7 +49,7 @@ def fit_case(
     )
 
 
-\1(_: Path | None) -> Iterator[Case]:
+def training(_: Path | None) -> Iterator[Case]:
     def mlp() -> nn.Module:
         return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
