@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from enum import Enum
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.generators import get_state, kind_of, made, set_state
 from lsamplers.core.objects import SCALARS, Slot, attributes_of, is_generator, walk
 from lsamplers.core.stored import State, pack, unpack
@@ -24,13 +26,16 @@ _NOT_PLAIN = None
 def stamp(value: Any, room: int = _LOOKED_AT, depth: int = 4) -> str | None:
     """Text that changes when plain data does, the same in every process. None for anything else."""
     kind = type(value)
-    if issubclass(kind, SCALARS):
+    if issubclass(kind, (*SCALARS, Enum)):
         return repr(value)
     if kind is torch.Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        flat = value.detach().reshape(-1)
-        return (
-            f"{value.shape}{stamp(flat[:: _step(len(flat), 100 * room)].cpu().contiguous().view(torch.uint8).numpy())}"
-        )
+        kept, step = value.detach(), _step(value.numel(), 100 * room)
+        if kept.is_contiguous():
+            kept = kept.reshape(-1)[::step]
+        else:  # flattening it would copy all of it
+            kept = kept.take(torch.arange(0, kept.numel(), step, device=kept.device))
+        kept = kept.cpu().clone(memory_format=torch.contiguous_format)
+        return f"{value.shape}{stamp(kept.view(torch.uint8).numpy())}"
     if kind is np.ndarray and not value.dtype.hasobject:
         values = value if value.size <= 100 * room else value.flat[:: _step(value.size, room)]
         return f"{value.shape}{zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)}"
@@ -69,7 +74,7 @@ class Attributes:
     def _slots(self) -> Iterator[tuple[Slot, str | None]]:
         """With their stamps. What lies inside plain data belongs to that."""
         plain: set[str] = set()
-        for slot in walk(self._root, self._avoid):
+        for slot in walk(self._root, self._avoid, wide=True):
             if slot.parent in plain:
                 plain.add(slot.path)
                 continue
@@ -123,7 +128,11 @@ class Attributes:
                 if (count := _count(value, room)) > room:
                     self.unsaved = f"changes more than {MOST_VALUES:,} plain values, or other things, in {slot.path}"
                     continue
-                entry = {"value": pack(value), "first": first, "in_place": value is held}
+                entry = {
+                    "value": pack(value.name if isinstance(value, Enum) else value),
+                    "first": first,
+                    "in_place": value is held,
+                }
                 saved[slot.path], room = {**entry, "parent": slot.parent, "key": pack(slot.key)}, room - int(count)
         return saved
 
@@ -135,7 +144,7 @@ class Attributes:
         if not saved:
             return
         self._look()
-        slots = {slot.path: slot for slot in walk(self._root, self._avoid)}
+        slots = {slot.path: slot for slot in walk(self._root, self._avoid, wide=True)}
         for path, entry in saved.items():
             if "generator" in entry:
                 if path in slots and is_generator(slots[path].value):
@@ -146,6 +155,10 @@ class Attributes:
                 slot.table[slot.key] = _filled(slot.value, unpack(entry["value"]), entry["in_place"])
                 self._changed.add(path)
                 self._first = {**(self._first or {}), path: (entry["first"], slot.value if entry["in_place"] else None)}
+            elif slot is not None:
+                warn_not_exact(
+                    f"{type(self._root).__name__}{path} began with other values", "Build it from a fixed seed"
+                )
 
     def _new_slot(self, path: str, entry: Mapping[str, Any], slots: Mapping[str, Slot]) -> Slot | None:
         """For a value that reading has added."""
@@ -171,7 +184,7 @@ def _count(value: Any, most: int) -> float:
     if isinstance(value, np.ndarray | torch.Tensor):
         return float(np.prod(value.shape))
     if not isinstance(value, _CONTAINERS):
-        return 1 if isinstance(value, SCALARS) else np.inf
+        return 1 if isinstance(value, (*SCALARS, Enum)) else np.inf
     if len(value) > most or set(map(type, items := [*value.items()] if isinstance(value, dict) else value)) <= {
         int,
         str,
@@ -192,6 +205,8 @@ def _members(value: Any) -> Iterator[Any]:
 
 def _filled(live: Any, value: Any, in_place: bool) -> Any:
     """The value, in the container that is there if reading changed that in place: the user may hold it too."""
+    if isinstance(live, Enum) and isinstance(value, str):
+        return type(live)[value]
     if isinstance(live, dict) and isinstance(value, dict):
         items = {key: _filled(live.get(key), item, in_place) for key, item in value.items()}
         target = live if in_place else copy(live)

@@ -61,12 +61,15 @@ def attributes_of(thing: object) -> dict[str, Any]:
         return {}
 
 
-def walk(root: object, avoid: frozenset[str] = frozenset()) -> Iterator[Slot]:
-    """The slots of `root` and of what it holds, nearest first. Classes named in `avoid` are not entered."""
+def walk(root: object, avoid: frozenset[str] = frozenset(), wide: bool = False) -> Iterator[Slot]:
+    """The slots of `root` and of what it holds, nearest first. Classes named in `avoid` are not entered.
+
+    A `wide` walk also goes through long lists of objects, such as a cursor for each class.
+    """
     waiting, seen, left = deque([("", root, 0)]), {id(root)}, _MOST_SLOTS
     while waiting and left > 0:
         path, thing, depth = waiting.popleft()
-        for slot in _slots(path, thing):
+        for slot in _slots(path, thing, wide):
             yield slot
             value, left = slot.table[slot.key], left - 1
             if issubclass(type(value), _LEAVES) or id(value) in seen or depth == _DEEPEST:
@@ -76,17 +79,17 @@ def walk(root: object, avoid: frozenset[str] = frozenset()) -> Iterator[Slot]:
                 waiting.append((slot.path, value, depth + 1))
 
 
-def _slots(path: str, thing: Any) -> Iterator[Slot]:
+def _slots(path: str, thing: Any, wide: bool) -> Iterator[Slot]:
     kind, table = type(thing), cast(Any, attributes_of(thing))
     for name in list(table):
         if name not in _MODULE_PLUMBING or not issubclass(kind, torch.nn.Module):
             yield Slot(f"{path}.{name}", table, name, path)
     if issubclass(kind, dict):
-        keys, table = list(islice(dict.keys(thing), _room(next(iter(dict.values(thing)), None), _FEW * 2))), thing
+        keys, table = list(islice(dict.keys(thing), _room(next(iter(dict.values(thing)), None), _FEW * 2, wide))), thing
     elif issubclass(kind, list | tuple):
         items: Any = (list if issubclass(kind, list) else tuple).__iter__(thing)
         first = list(islice(items, _MANY))
-        keys, table = list(range(min(len(first), _room(first[0], _FEW) if first else 0))), thing
+        keys, table = list(range(min(len(first), _room(first[0], _FEW, wide) if first else 0))), thing
         table = table if kind in (list, tuple) else tuple(first)  # a subclass may compute its items
     else:
         table = MappingProxyType(_captured(thing))
@@ -97,7 +100,9 @@ def _slots(path: str, thing: Any) -> Iterator[Slot]:
         yield Slot(f"{path}[{key}]", table, key, path)
 
 
-def _room(first: object, otherwise: int) -> int:
+def _room(first: object, otherwise: int, wide: bool) -> int:
+    if wide and attributes_of(first):
+        return _MANY
     return _MANY if callable(first) or issubclass(type(first), torch.utils.data.Dataset) else otherwise
 
 

@@ -70,6 +70,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Of its bits, on its device, and without a copy of it."""
-    bits = tensor.detach().reshape(-1).view(torch.uint8)
+    flat = tensor.detach().reshape(-1)
+    bits = (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
     whole = len(bits) // 8 * 8 if bits.storage_offset() % 8 == 0 else 0
     return bits[:whole].view(torch.int64).sum() + bits[whole:].sum() if whole else bits.sum()

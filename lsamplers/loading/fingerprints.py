@@ -36,7 +36,7 @@ def _make_up(dataset: Any, above: set[int], known: dict[int, Any]) -> Any:
             known[id(chosen)] = chosen if isinstance(chosen, range) else _as_selection(chosen)
         return [known[id(chosen)], _make_up(dataset.dataset, above, known)]
     if isinstance(dataset, ConcatDataset):
-        return [dataset.cumulative_sizes, [_make_up(part, above, known) for part in dataset.datasets]]
+        return [getattr(dataset, "cumulative_sizes", None), [_make_up(part, above, known) for part in dataset.datasets]]
     if hasattr(type(dataset), "column_names") and getattr(dataset, "_indices", None) is not None:
         return np.asarray(dataset._indices.column(0), np.int64)  # a Hugging Face selection or split
     return [found for value in _inside(dataset) if (found := _make_up(value, above, known)) is not None] or None

@@ -33,7 +33,7 @@ class Foreign:
         if self._prepared is None or self._prepared[0] != key:
             self._prepared = key, HostRandomness(key)
             with self._prepared[1]:
-                for part in (self.sampler, getattr(self.sampler, "sampler", None)):
+                for part in (getattr(self.sampler, "sampler", None), self.sampler):  # a wrapper has the last word
                     if part is not None and hasattr(part, "set_epoch"):
                         part.set_epoch(epoch)
         return self._prepared[1]
@@ -90,13 +90,14 @@ class Pass:
         self.ahead: deque[Any] = deque()  # drawn and not yet used
         self.own_states: dict[int, Any] = {}  # by the number of items drawn
         self.known: list[Any] | None = None  # all its items, if they can be seen without drawing them
-        self._iterator: Iterator[Any] = iter(())
+        self._theirs: Iterator[Any] = iter(())
+        self._iterator = self._theirs
 
     def start(self, replayable: bool) -> bool:
         """Returns whether the order is a finished list, which can be drawn at once without anybody seeing that."""
         self.began = self.foreign.save() if replayable else None
         with self._randomness:
-            iterator = iter(self.foreign.sampler)
+            iterator = self._theirs = iter(self.foreign.sampler)
         is_finished = isinstance(iterator, _FINISHED)
         self._iterator = iterator if is_finished else by_next_alone(iterator)
         return is_finished
@@ -120,7 +121,7 @@ class Pass:
 
     def _see_finished_list(self, first: list[Any]) -> None:
         """A generator that yields from a list may have made that from the model, which a replay cannot repeat."""
-        inner: Any = getattr(self._iterator, "gi_yieldfrom", None)
+        inner: Any = getattr(self._theirs, "gi_yieldfrom", None)
         if self.known is None and type(inner) is _FINISHED[0] and len(held := inner.__reduce__()) == 3:
             items, position = held[1][0], held[2]
             self.known = list(items) if position == len(first) and set(map(type, items)) == {int} else None

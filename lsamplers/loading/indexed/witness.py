@@ -48,7 +48,7 @@ def outside_settings(root: object) -> dict[str, str] | None:
         if (
             names & OWNERS
             or names & {"SynchronizedBase", "_CData", "BaseProxy"}
-            or (type(value) is torch.Tensor and value.is_cpu and value.is_shared())
+            or (type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu and value.is_shared())
         ):
             return None
         settings[slot.path] = stamp(value, 8, 1) or type(value).__name__

@@ -93,7 +93,7 @@ class EarlyHooks:
         if not self._done - {(id(owner), hook)}:
             self._patches.close()  # so that spent ones do not pile up
         patches = self._patches.enter_context(Patches())
-        patches.replace(owner, hook, once)
+        patches.replace(owner, hook, _Once(once, owner, hook))
 
 
 def _may_matter(callback: object) -> bool:
@@ -102,3 +102,16 @@ def _may_matter(callback: object) -> bool:
     if is_users and not is_a(callback, "Checkpoint", "ProgressBar"):
         return True
     return overrides(callback, "state_dict") or overrides(callback, "on_save_checkpoint")
+
+
+class _Once:
+    """Stands in for a hook, and is pickled as that hook, because the user may save the whole model meanwhile."""
+
+    def __init__(self, call: Callable[..., Any], owner: object, hook: str) -> None:
+        self._call, self._theirs = call, getattr(owner, hook)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(*arguments, **keywords)
+
+    def __reduce__(self) -> Any:
+        return self._theirs.__reduce__()

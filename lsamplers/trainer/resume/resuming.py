@@ -9,6 +9,7 @@ from lsamplers.core.stored import State
 from lsamplers.core.tensors import restore_tensors
 from lsamplers.trainer.adapter import combined, counters, names
 from lsamplers.trainer.adapter.package import Trainer, is_a
+from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import Owed, RunState, SafePoint
 from lsamplers.trainer.data.feeds import Feeds
 from lsamplers.trainer.parts.averages import Averages
@@ -113,7 +114,11 @@ class Resume:
     def load_feeds(self, feeds: Feeds, quiet: bool = False) -> bool:
         """Returns whether the saved batch index still holds."""
         if self.saved is not None:
-            return feeds.load(self.saved, self.reloads(), quiet)
+            with Patches() as patches:
+                for feed in () if self.from_file else feeds:  # a second fit may bring other data
+                    patches.replace(feed.source, "on_mismatch", "restart")
+                    patches.replace(feeds, "may_restart", True)
+                return feeds.load(self.saved, self.reloads(), quiet)
         for feed in feeds:
             feed.source.guess_position(self.point.epoch, self.point.batch)
             feed.done = feed.source.batches_done()

@@ -42,6 +42,8 @@ class FrozenLayers(Part):
 
     def load(self, loaded: Loaded) -> None:
         self._changed = dict(loaded.state.switches)
+        if not loaded.from_file:  # between two fits the user is in charge
+            return
         for key, owner, name in _switches(self.module):
             if key in self._changed:
                 setattr(owner, name, self._changed[key])
