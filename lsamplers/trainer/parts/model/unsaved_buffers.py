@@ -11,7 +11,8 @@ from lsamplers.trainer.parts.base import Loaded, Part, of_this_rank
 class UnsavedBuffers(Part):
     def attach(self, patches: object) -> None:
         wrapper = self.trainer.strategy.model
-        is_broadcast = getattr(wrapper, "broadcast_buffers", False)  # from rank 0, before each forward pass
+        # From rank 0, before each forward pass. Under manual optimization, only before a process's first.
+        is_broadcast = getattr(wrapper, "broadcast_buffers", False) and self.module.automatic_optimization
         self._by_rank = group.process_count() > 1 and not is_broadcast
         self._takes_all = self._by_rank and hasattr(wrapper, "broadcast_buffers")
         self._first = {name: (buffer.shape, checksum(buffer)) for name, buffer in self._live().items()}
@@ -44,3 +45,5 @@ class UnsavedBuffers(Part):
     def load(self, loaded: Loaded) -> None:
         if loaded.from_file:
             restore_tensors(self.module, of_this_rank(loaded.state.own_buffers, {}))
+            if self._takes_all and any(loaded.state.own_buffers):
+                vars(self.trainer.strategy.model)["require_forward_param_sync"] = False
