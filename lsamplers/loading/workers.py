@@ -2,10 +2,12 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from multiprocessing import forkserver, get_start_method
+from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import ref
 
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
 _GRACE_SECONDS = 120
+_SECONDS_AFTER_FAILURE = 0.2
 _JOB_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 # Arguments of DataLoader that say how to fetch, and not what.
 FETCH_OPTIONS = (
@@ -100,7 +103,7 @@ class Crew:
 
     def __init__(self, loader: DataLoader[Any], shielded: bool, **replaced: Any) -> None:
         self.loader, self._shielded = loader, shielded
-        self._started: list[tuple[Callable[[], Any], list[Any]]] = []  # each iterator weakly, and its workers
+        self._started: list[ref[Any]] = []  # iterators
         self._stop_persistent()
         start = replaced.get("worker_init_fn", loader.worker_init_fn)
         replaced |= {"worker_init_fn": partial(_start_shielded, start) if shielded else start, "_get_iterator": self}
@@ -111,18 +114,17 @@ class Crew:
         if self._shielded:
             _shield_forkserver(self.loader)
         iterator = type(self.loader)._get_iterator(self.loader)
-        running = [each for each in self._started if any(worker.is_alive() for worker in each[1])]
-        self._started = [*running, (ref(iterator), list(getattr(iterator, "_workers", ())))]
+        for worker in getattr(iterator, "_workers", ()) if self._shielded else ():
+            if isinstance(worker, BaseProcess):
+                vars(worker).update(terminate=partial(_kill, ref(worker)), join=partial(_join, ref(worker)))
+        self._started = [*(each for each in self._started if each() is not None), ref(iterator)]
         return iterator
 
     def close(self) -> None:
         """Also workers that do not persist, whose iterator a traceback may be keeping alive."""
         self._stop_persistent()
-        for iterator, workers in self._started:
+        for iterator in self._started:
             _shut_down(iterator())
-            for worker in workers:
-                if worker.is_alive() and hasattr(worker, "kill"):  # torch has sent a SIGTERM, which it outlasts
-                    worker.kill()
         vars(self.loader).update(self._theirs)
         vars(self.loader).pop("_get_iterator", None)
         self._started, self._theirs = [], {}
@@ -139,6 +141,17 @@ def _shut_down(iterator: Any) -> bool:
     if has_workers := hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
     return has_workers
+
+
+def _kill(worker: Callable[[], Any]) -> None:
+    """torch ends a stuck worker with SIGTERM, which ours outlast."""
+    worker().kill()
+
+
+def _join(worker: Callable[[], Any], timeout: float | None = None) -> None:
+    """After a failure plain Lightning waits for no worker, and here a checkpoint may still have to be written."""
+    has_failed = timeout is not None and sys.exc_info()[0] not in (None, GeneratorExit)
+    BaseProcess.join(worker(), _SECONDS_AFTER_FAILURE if has_failed else timeout)
 
 
 def _as_is(reply: Any) -> Any:
