@@ -113,7 +113,12 @@ class Crew:
     def __call__(self) -> Any:
         if self._shielded:
             _shield_forkserver(self.loader)
-        iterator = type(self.loader)._get_iterator(self.loader)
+        # torch gives a new worker handlers that end it, so signals must wait until ours have replaced those.
+        blocked = _mask("SIG_BLOCK", _JOB_SIGNALS if self._shielded else ())
+        try:
+            iterator = type(self.loader)._get_iterator(self.loader)
+        finally:
+            _mask("SIG_SETMASK", blocked)
         for worker in getattr(iterator, "_workers", ()) if self._shielded else ():
             if isinstance(worker, BaseProcess):
                 vars(worker).update(terminate=partial(_kill, ref(worker)), join=partial(_join, ref(worker)))
@@ -167,10 +172,16 @@ def _start_worker(start: Callable[[int], None] | None, worker: int) -> None:
     server.start_in_worker()
 
 
+def _mask(how: str, numbers: Iterable[int]) -> Iterable[int]:
+    """Returns the signals that were blocked before. Windows has no mask."""
+    return signal.pthread_sigmask(getattr(signal, how), numbers) if hasattr(signal, how) else ()
+
+
 def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
     if threading.current_thread() is threading.main_thread():
         for number in _JOB_SIGNALS:  # handlers, because SIG_IGN would pass to any program that the dataset starts
             signal.signal(number, outlast_signal)
+        _mask("SIG_UNBLOCK", _JOB_SIGNALS)
     if start is not None:
         start(worker)
 
