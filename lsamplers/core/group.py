@@ -3,6 +3,7 @@
 import pickle
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -105,6 +106,15 @@ def meet(name: str, value: T, seconds: float) -> list[T] | None:
         return [pickle.loads(store.get(f"{key}/{rank}")) for rank in range(count)]
     except RuntimeError:  # the store's host is gone
         return None
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many this process has begun in each of its groups. Members that differ cannot complete another."""
+    counts = {}
+    for each in dist.distributed_c10d._world.pg_map if process_count() > 1 else ():
+        with suppress(RuntimeError):  # the backend does not count
+            counts[each.group_name] = each._get_sequence_number_for_group()
+    return counts
 
 
 def require_agreement(what: str, facts: dict[str, Any]) -> None:

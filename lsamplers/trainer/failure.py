@@ -32,7 +32,9 @@ def forbid_saving(trainer: Trainer, patches: Patches, reason: str) -> None:
 
 def go_on_alone(trainer: Trainer, patches: Patches) -> None:
     if shards_parameters(trainer):
-        forbid_saving(trainer, patches, "a sharded model is saved by all ranks together, and the others did not come")
+        forbid_saving(
+            trainer, patches, "a sharded model is saved by all ranks together, and they did not fail together"
+        )
     else:
         _leave_out_collectives(trainer, patches)
 

@@ -34,6 +34,7 @@ class Saving:
         self._meeting = group.from_first(uuid4().hex)
         self._is_collective = False  # every rank is saving
         self._last_reports: list[Any] | None = None  # from the run's end; empty if the others did not come
+        self._are_in_step = True
 
     def on_all_ranks(self, save: Callable[[], None]) -> None:
         outer, self._is_collective = self._is_collective, True
@@ -47,10 +48,14 @@ class Saving:
         self._last_reports = group.gather(_Report.of(state))
 
     def meet_after_failure(self, state: RunState | None) -> bool:
-        """Returns whether every rank has failed, so that they can save together."""
+        """Returns whether every rank has failed after the same collectives, so that they can save together."""
         if self._last_reports is None:
-            self._last_reports = group.meet(self._meeting, _Report.of(state) if state else None, _PATIENCE) or []
-        return bool(self._last_reports)
+            own = _Report.of(state) if state else None, group.collectives_begun()
+            met = group.meet(self._meeting, own, _PATIENCE) or []
+            self._last_reports = [report for report, _ in met]
+            counts = {count for _, begun in met for count in begun.items()}
+            self._are_in_step = len(counts) == len(dict(counts))  # one count for each group
+        return bool(self._last_reports) and self._are_in_step
 
     def completed(self, state: RunState) -> RunState:
         """This rank's state, with what it needs of the others'."""
