@@ -154,6 +154,11 @@ class Net(L.LightningModule):
         )
 
 
+class Unlogged(Net):
+    def log(self, *_, **__):
+        """A logged value brings a collective, and a sum that only its rank knows."""
+
+
 def shuffled(dataset, batch_size=4, **options):
     return DataLoader(dataset, batch_size, shuffle=True, **options)
 
@@ -248,6 +253,4 @@ class Plain(L.LightningDataModule):
 
 
 def ddp(**options):
-    world = world_size()
-    # From three ranks on, DDP's summation order must not depend on how long the process has run.
-    return {"strategy": L.strategies.DDPStrategy(find_unused_parameters=world > 2), "devices": world, **options}
+    return {"strategy": L.strategies.DDPStrategy(), "devices": world_size(), **options}

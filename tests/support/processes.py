@@ -30,6 +30,26 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def terminate(rank, *_):
+    """On each rank: that one sends itself SIGTERM."""
+    if os.environ["RANK"] == str(rank):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def pretend_slurm():
+    """On each rank. The calls of `scontrol` go into the file `requeued`."""
+    rank, world = os.environ["RANK"], str(world_size())
+    if rank == "0":
+        Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+        Path("scontrol").chmod(0o755)
+    os.environ.update(
+        SLURM_NTASKS=world, SLURM_NTASKS_PER_NODE=world, SLURM_JOB_NAME="test", SLURM_JOB_ID="7", SLURM_NODEID="0"
+    )
+    os.environ.update(
+        SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODELIST="127.0.0.1", PATH=f"{os.getcwd()}:{os.environ['PATH']}"
+    )
+
+
 def _child(function, arguments, environment, folder, result):
     os.setsid()
     os.chdir(folder)

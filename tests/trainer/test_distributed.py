@@ -241,7 +241,7 @@ def with_schedulers():
     return resumed_exactly(partial(Data, size=70), accumulate_grad_batches=2, after=(3, 4))
 
 
-def test_three_ranks_are_bit_identical_with_find_unused_parameters():
+def test_three_ranks_are_bit_identical_with_schedulers():
     assert set(samples(on_ranks(3, with_schedulers))) == set(range(70))
 
 

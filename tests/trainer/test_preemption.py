@@ -12,7 +12,7 @@ import torch
 
 from tests.support.lab import Data, L, Net, ddp, shuffled, train
 from tests.support.matrix import decay, on_call
-from tests.support.processes import Job, free_port, on_ranks, python, world_size
+from tests.support.processes import Job, free_port, on_ranks, pretend_slurm, python, world_size
 
 
 def slow_decay(optimizer, trainer):
@@ -96,21 +96,13 @@ def test_second_ctrl_c_stops_at_once():
 
 
 def under_slurm():
-    rank, world = os.environ["RANK"], str(world_size())
-    os.environ.update(
-        SLURM_NTASKS=world, SLURM_NTASKS_PER_NODE=world, SLURM_JOB_NAME="test", SLURM_JOB_ID="7", SLURM_NODEID="0"
-    )
-    os.environ.update(
-        SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODELIST="127.0.0.1", PATH=f"{os.getcwd()}:{os.environ['PATH']}"
-    )
+    pretend_slurm()
     first = fit(0, 0.02, raises=SystemExit, max_epochs=30)
     return first.events[: first.saved_after[0]]
 
 
 @pytest.mark.parametrize(("world", "target"), [(1, 0), (2, 0), (2, 1)])
 def test_slurms_requeue_signal_saves_at_a_safe_point(world, target):
-    Path("scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
-    Path("scontrol").chmod(0o755)
     job = Job(world, under_slurm)
     wait_for_a_random_moment(world, (world, target))
     os.kill(job.processes[target].pid, signal.SIGUSR1)
