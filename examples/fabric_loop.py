@@ -1,4 +1,4 @@
-"""A loop of your own, on any number of processes. Without Fabric it is the same, with `torch.save` and DDP.
+"""A loop of your own, on any number of processes and under any of Fabric's strategies.
 
 torchrun --nproc-per-node=2 examples/fabric_loop.py
 """
@@ -11,8 +11,9 @@ import lightning as L
 import torch
 from digits import Classifier, Digits
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
-from lsamplers import ResumableLoader
+from lsamplers import setup_loader
 
 
 def main(epochs: int) -> None:
@@ -21,8 +22,7 @@ def main(epochs: int) -> None:
     fabric.seed_everything(0)
     net = Classifier().net
     net, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), 0.003))
-    # It shards itself, so it does not go through fabric.setup_dataloaders.
-    loader = ResumableLoader(Digits(), batch_size=32, shuffle=True)
+    loader = setup_loader(fabric, DataLoader(Digits(), batch_size=32, shuffle=True))  # for fabric.setup_dataloaders
 
     checkpoint = Path("runs/fabric/last.ckpt")
     state = {"net": net, "optimizer": optimizer, "loader": loader, "step": 0}
@@ -30,8 +30,7 @@ def main(epochs: int) -> None:
         fabric.load(checkpoint, state)
     fabric.print(f"starting at step {state['step']}")
     while loader.epoch < epochs:
-        for batch in loader:
-            images, digits, _ = fabric.to_device(batch)
+        for images, digits, _ in loader:
             optimizer.zero_grad()
             fabric.backward(F.cross_entropy(net(images), digits))
             optimizer.step()

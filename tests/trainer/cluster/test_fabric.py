@@ -1,0 +1,96 @@
+"""`setup_loader` in a loop of the user's own."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric, strategies
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from lsamplers import ResumableLoader, setup_loader
+from tests.support.lab import Noisy, shuffled
+from tests.support.processes import on_ranks, world_size
+from tests.support.sharding import needs_fully_shard, parallelize, whole_weights
+
+
+class OwnStream(IterableDataset):
+    """Rank 1's ends early."""
+
+    def __iter__(self):
+        rank = dist.get_rank()
+        return (Noisy(200)[100 * rank + index] for index in range(24 - 4 * rank))
+
+
+def loop(strategy, make, save_at=None, resume=False):
+    """Returns the batches and the weights."""
+    fabric = Fabric(accelerator="cpu", devices=world_size(), strategy=strategy)
+    fabric.launch()
+    torch.manual_seed(int(resume))
+    net = fabric.setup_module(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2), nn.Dropout(0.3)))
+    optimizer = fabric.setup_optimizers(torch.optim.Adam(net.parameters(), 0.01))
+    loader, seen = setup_loader(fabric, make()), []
+    state = {"net": net, "optimizer": optimizer, "loader": loader}
+    if resume:
+        fabric.load("saved", state)
+        assert state["loader"] is loader
+    while loader.epoch < 2:
+        for batch in loader:
+            optimizer.zero_grad()
+            fabric.backward((net(batch["x"]) - batch["index"][:, None] % 3).square().mean())
+            optimizer.step()
+            seen.append(batch["index"].tolist())
+            if len(seen) == save_at:
+                fabric.save("saved", state)
+    return seen, whole_weights(net)
+
+
+def resumed_exactly(strategy, make):
+    warnings.filterwarnings("error", "This resume is not exact")
+    for steps in (2, 7):
+        seen, weights = loop(strategy(), make, save_at=steps)
+        assert loop(strategy(), make, resume=True) == (seen[steps:], weights)
+    return [index for batch in seen[: len(seen) // 2] for index in batch]
+
+
+def under_ddp():
+    loaders = (
+        lambda: shuffled(Noisy(40)),
+        lambda: ResumableLoader(Noisy(40), 4, shuffle=True),
+        lambda: DataLoader(OwnStream(), 4),
+    )
+    return [resumed_exactly(lambda: "ddp", make) for make in loaders]
+
+
+def test_loaders_and_a_stream_resume_on_two_ranks():
+    plain, ours, streams = zip(*on_ranks(2, under_ddp), strict=True)
+    assert sorted(plain[0] + plain[1]) == sorted(ours[0] + ours[1]) == list(range(40))
+    assert streams == (list(range(20)), list(range(100, 120)))
+
+
+def sharded(stream):
+    def strategy():
+        return strategies.ModelParallelStrategy(partial(parallelize, first="0", last="2"), 2, world_size() // 2)
+
+    return resumed_exactly(strategy, lambda: DataLoader(OwnStream(), 4) if stream else shuffled(Noisy(40)))
+
+
+@needs_fully_shard
+def test_a_sharded_checkpoint_keeps_each_ranks_stream():
+    assert on_ranks(2, sharded, True) == [list(range(20)), list(range(100, 120))]
+
+
+@needs_fully_shard
+def test_a_tensor_parallel_group_shares_its_batches_and_resumes_from_a_sharded_checkpoint():
+    ranks = on_ranks(4, sharded, False)
+    assert ranks[0] == ranks[1] and ranks[2] == ranks[3] and sorted(ranks[0] + ranks[2]) == list(range(40))
+
+
+def test_a_checkpoint_without_the_loader_warns():
+    fabric = Fabric(accelerator="cpu")
+    loader = setup_loader(fabric, shuffled(Noisy(8)))
+    fabric.save("saved", {"step": 1})
+    with pytest.warns(UserWarning, match="has no entry 'loader'"):
+        fabric.load("saved", {"step": 0, "loader": loader}, strict=False)
