@@ -5,6 +5,7 @@ import logging
 import warnings
 from pathlib import Path
 
+import cluster
 import large_runs
 import loading
 import sampling
@@ -51,7 +52,7 @@ def plot_resuming(results: list[Result], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}, cluster (default: all)")
     parser.add_argument("--data", type=Path, help="a folder of *counts.txt and *lengths.txt files, one integer a line")
     parser.add_argument("--plot", type=Path, help="where to draw resume time and memory")
     options = parser.parse_args()
@@ -59,7 +60,10 @@ def main() -> None:
     logging.disable(logging.INFO)
     torch.set_num_threads(1)  # for both sides; a thread pool would not survive the forks
     missed = 0
-    for name in options.groups or GROUPS:
+    for name in options.groups or [*GROUPS, "cluster"]:
+        if name == "cluster":  # it counts as well as times, in a table of its own
+            missed += cluster.report()
+            continue
         print(f"\n### {name.capitalize()}\n\n| work | lsamplers | peer | ratio | target |\n|---|---|---|---|---|")
         results = []
         for case in GROUPS[name](options.data):
