@@ -38,6 +38,7 @@ def main(epochs: int) -> None:
             if state["step"] % 20 == 0:
                 fabric.save(checkpoint, state)
     fabric.print(f"{state['step']} steps, sum of weights {sum(each.sum() for each in net.parameters()).item()!r}")
+    fabric.barrier()  # a process that exits while gloo still holds its tensors aborts
 
 
 if __name__ == "__main__":
