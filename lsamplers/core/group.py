@@ -110,10 +110,10 @@ def meet(name: str, value: T, seconds: float) -> list[T] | None:
 
 def collectives_begun() -> dict[str, int]:
     """How many this process has begun in each of its groups. Members that differ cannot complete another."""
-    counts = {}
+    counts: dict[str, int] = {}
     for each in dist.distributed_c10d._world.pg_map if process_count() > 1 else ():
         with suppress(RuntimeError):  # the backend does not count
-            counts[each.group_name] = each._get_sequence_number_for_group()
+            counts[each.group_name] = each._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 

@@ -19,8 +19,9 @@ class Compressing(Net):
 
 SMALL = {"bucket_cap_mb": 0.0001}
 CASES = {
-    "default": ({}, (1, 3)),
-    "accumulation": ({"accumulate_grad_batches": 2}, (1, 2, 3)),
+    "default": ({}, (1, 5)),
+    "accumulation": ({"accumulate_grad_batches": 2}, (1, 2)),
+    "static_graph": ({"wrapper": {"static_graph": True}}, (2,)),
     "manual": ({"model": partial(Net, manual=1)}, (1,)),
     "comm_hook": ({"model": Compressing, "wrapper": SMALL}, (1,)),
     "bucket_view": ({"wrapper": {"gradient_as_bucket_view": True, **SMALL}}, (1,)),
