@@ -129,13 +129,13 @@ def with_a_stuck_worker(stream, fails):
     moments, dataset = [], StuckStream() if stream else Noisy(30, stuck_on)
     data = with_loader(lambda _: DataLoader(dataset, 4, num_workers=1, prefetch_factor=3))
     train(data, partial(Net, at={"step": until_stuck}), raises=Crash if fails else (), max_steps=1, limit_val_batches=0)
-    return time.perf_counter() - moments[0], multiprocessing.active_children()
+    return time.perf_counter() - moments[0], len(multiprocessing.active_children())
 
 
 def test_a_stuck_worker_delays_the_exit_no_longer_than_without_us():
     cases = list(product([False, True], repeat=2))
-    for (_, fails), job in zip(cases, [Job(1, with_a_stuck_worker, *case) for case in cases], strict=True):
-        ((seconds, left),) = job.wait(40)
+    outcomes = [job.wait(40)[0] for job in [Job(1, with_a_stuck_worker, *case) for case in cases]]
+    for (_, fails), (seconds, left) in zip(cases, outcomes, strict=True):
         assert not left and seconds < (4 if fails else 9)  # at an orderly end, torch gives a worker 5 s
 
 
