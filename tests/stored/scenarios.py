@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import lightning as L
 import numpy as np
 import torch
+import torchmetrics
 from torch.utils import data
 
 import lsamplers as ls
@@ -137,6 +138,66 @@ class Model(L.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "strict": False, **self.scenario.plateau}]
 
 
+class Queue(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("items", torch.zeros(5), persistent=False)
+        self.next, self.generator = 0, torch.Generator().manual_seed(5)
+
+    def forward(self):
+        self.items[self.next], self.next = torch.rand((), generator=self.generator), (self.next + 1) % 5
+        return self.items @ torch.arange(5.0)
+
+
+class Stateful(Model):
+    """Keeps state beside the weights, all of which shows in them."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.queue, self.metric, self.count = Queue(), torchmetrics.SumMetric(sync_on_compute=False), 0
+
+    def training_step(self, batch, batch_idx):
+        self.count += 1
+        self.metric.update(self.queue() + self.global_rank)
+        return super().training_step(batch, batch_idx) * (self.metric.compute() / self.count / 9)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["count"] = self.count
+
+    def on_load_checkpoint(self, checkpoint):
+        self.count = checkpoint["count"]
+
+
+class Batches:
+    """No DataLoader."""
+
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        for indices in (torch.randperm(24) + self.passes).split(4):
+            yield torch.stack([sample(index) for index in indices.tolist()])
+
+
+class BatchesWithState:
+    def __init__(self):
+        self.next = 0
+
+    def __iter__(self):
+        while True:
+            self.next += 1
+            if self.next % 7 == 0:
+                return
+            yield torch.stack([sample(self.next + index) for index in range(4)])
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
 class Following(torch.optim.lr_scheduler.ReduceLROnPlateau):
     def step(self, metrics):
         super().step(metrics)
@@ -167,6 +228,7 @@ class Scenario:
     plateau: dict | None = None
     manual: bool = False
     ranks: int = 1
+    model: type = Model
 
 
 def freeze(model):
@@ -224,6 +286,11 @@ SCENARIOS = {
     "trusted_stream": Scenario(
         ("batch_end", 38), lambda _: data.DataLoader(Stream(40), 2), options={"trust_stream_state": True}
     ),
+    "beside_the_weights": Scenario(("step", 8), model=Stateful),
+    "beside_the_weights_of_three_ranks": Scenario(("batch_end", 3), model=Stateful, ranks=3),
+    "own_buffers": Scenario(("batch_end", 4), manual=True, ranks=2),
+    "replayed_loader": Scenario(("batch_end", 8), lambda _: Batches()),
+    "loader_with_state": Scenario(("batch_end", 8), lambda _: BatchesWithState()),
     "two_ranks": Scenario(("batch_end", 4), plateau={"monitor": "loss_epoch"}, ranks=2),
     "per_rank": Scenario(("batch_end", 11), own_part, trainer={"use_distributed_sampler": False}, ranks=2),
     "per_rank_stream": Scenario(
@@ -252,7 +319,7 @@ def fit(name, save=None, resume=None):
     """What this rank trained on, and the numbers that it ended with."""
     scenario = SCENARIOS[name]
     torch.manual_seed(1 if resume else 1234)
-    model = Model(scenario, save)
+    model = scenario.model(scenario, save)
     options = {"max_epochs": 3, **scenario.trainer, **(scenario.first_trainer if save else {})}
     place = {"devices": scenario.ranks, "strategy": "ddp"} if scenario.ranks > 1 else {}
     trainer = L.Trainer(accelerator="cpu", callbacks=[*scenario.callbacks(), Saving()], **QUIET, **place, **options)

@@ -17,6 +17,7 @@ from lsamplers.core.stored import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 SIZE = 40
+pytestmark = pytest.mark.filterwarnings("ignore:.*which may round differently")  # under another torch
 
 
 class Stream(data.IterableDataset):
