@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -22,30 +22,39 @@ State = dict[str, Any]
 
 def digest(value: Any) -> str:
     """A short hash of nested values and arrays, the same on every platform. Other objects count by type."""
-    hashed = hashlib.sha256()
-    for piece in _pieces(value):
-        hashed.update(piece)
+    hashed, text = hashlib.sha256(), [""]
+    _hash(value, text, hashed.update)
+    hashed.update("".join(text).encode())
     return hashed.hexdigest()[:16]
 
 
-def _pieces(value: Any) -> Iterator[Any]:
+def _hash(value: Any, text: list[str], update: Callable[[Any], None]) -> None:
+    """Text gathers until an array comes, because a call for each piece would take most of the time."""
+    if isinstance(value, dict | list | tuple | Mapping):
+        is_mapping = not isinstance(value, list | tuple)
+        text.append(f"{is_mapping}{len(value)}[")
+        for item in sorted(value, key=str) if is_mapping else value:
+            if is_mapping:
+                text.append(f"False2[{item!r}," if type(item) is str else "False2[")
+                if type(item) is not str:
+                    _hash(item, text, update)
+                item = value[item]
+            if type(item) in _PLAIN:
+                text.append("'NoneType'," if item is None else f"{item!r},")
+            else:
+                _hash(item, text, update)
+        return
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense()
-        value = (
-            (dense.float() if dense.dtype.is_floating_point and dense.dtype not in _NUMPYS else dense)
-            .resolve_conj()
-            .numpy()
-        )
+        is_foreign = dense.dtype.is_floating_point and dense.dtype not in _NUMPYS
+        value = (dense.float() if is_foreign else dense).resolve_conj().numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         array = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
-        yield f"{array.dtype.str}{array.shape}".encode()
-        yield array.reshape(-1).view(np.uint8)
-    elif isinstance(value, Mapping | list | tuple):
-        yield f"{isinstance(value, Mapping)}{len(value)}[".encode()
-        for item in sorted(value.items(), key=lambda item: str(item[0])) if isinstance(value, Mapping) else value:
-            yield from _pieces(item)
+        update(f"{''.join(text)}{array.dtype.str}{array.shape}".encode())
+        update(array.reshape(-1).view(np.uint8))
+        text.clear()
     else:
-        yield f"{value if isinstance(value, str | bytes | int | float | range) else type(value).__name__!r},".encode()
+        text.append(f"{value if isinstance(value, str | bytes | int | float | range) else type(value).__name__!r},")
 
 
 def seal(state: State, *unsealed: str) -> State:

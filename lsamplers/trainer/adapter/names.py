@@ -25,15 +25,15 @@ class Name(Generic[T]):
 
     def __init__(self, path: str, of: str = "trainer", since: str = "") -> None:
         self.path, self.of, self.since = path, of, since
-        self._get = attrgetter(path)
+        parent, _, self._leaf = path.rpartition(".")
+        self._get, self._get_parent = attrgetter(path), attrgetter(parent) if parent else None
         ALL.append(self)
 
     def __call__(self, owner: object) -> T:
         return getattr(*self.place(owner), None) if self.since else self._get(owner)  # type: ignore[return-value]
 
     def place(self, owner: object) -> tuple[Any, str]:
-        parent, _, leaf = self.path.rpartition(".")
-        return attrgetter(parent)(owner) if parent else owner, leaf
+        return self._get_parent(owner) if self._get_parent else owner, self._leaf
 
     def set(self, owner: object, value: T) -> None:
         setattr(*self.place(owner), value)
