@@ -1,6 +1,6 @@
 """Which samples a dataset is made of, without reading one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,18 +23,38 @@ def size_of(dataset: Any) -> int:
 
 def fingerprint(dataset: Any) -> str:
     """A digest of the selections and parts that make up a dataset. No sample is read."""
-    return digest(_make_up(dataset, set(), {}))
+    return digest(_make_up(dataset, set(), _Selections(digest)))
 
 
-def _make_up(dataset: Any, above: set[int], known: dict[int, Any]) -> Any:
+def with_present_digests(saved: Mapping[str, Any], dataset: Any, parts: str) -> Mapping[str, Any]:
+    """Format 1 hashed a selection once for each Subset that shares it. `parts` is the dataset's fingerprint."""
+    grown = saved["grown"]
+    if parts in (saved["parts"], grown and grown[1]):
+        return saved
+    renamed = {digest(_make_up(dataset, set(), _Selections(lambda selection: selection))): parts}
+    grown = grown and [grown[0], renamed.get(grown[1], grown[1])]
+    return {**saved, "parts": renamed.get(saved["parts"], saved["parts"]), "grown": grown}
+
+
+class _Selections:
+    """Each is read once, because many subsets may share one split."""
+
+    def __init__(self, shorten: Callable[[Any], Any]) -> None:
+        self._shorten = shorten
+        self._known: dict[int, Any] = {}
+
+    def __call__(self, chosen: Any) -> Any:
+        if id(chosen) not in self._known:
+            self._known[id(chosen)] = chosen if isinstance(chosen, range) else self._shorten(_as_selection(chosen))
+        return self._known[id(chosen)]
+
+
+def _make_up(dataset: Any, above: set[int], known: _Selections) -> Any:
     if id(dataset) in above:
         return None
     above = above | {id(dataset)}
     if isinstance(dataset, Subset):
-        chosen = dataset.indices
-        if id(chosen) not in known:  # many subsets may share one split
-            known[id(chosen)] = chosen if isinstance(chosen, range) else _as_selection(chosen)
-        return [known[id(chosen)], _make_up(dataset.dataset, above, known)]
+        return [known(dataset.indices), _make_up(dataset.dataset, above, known)]
     if isinstance(dataset, ConcatDataset):
         return [getattr(dataset, "cumulative_sizes", None), [_make_up(part, above, known) for part in dataset.datasets]]
     if hasattr(type(dataset), "column_names") and getattr(dataset, "_indices", None) is not None:

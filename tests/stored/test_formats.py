@@ -118,6 +118,20 @@ def test_newer_or_damaged_checkpoint_is_refused(change, message):
         fit("random", Model(), "changed.ckpt")
 
 
+def test_format_1_still_recognises_its_subsets():
+    def resumed(stride):
+        split = data.Subset(range(50), [stride * index % 50 for index in range(40)])
+        parts = data.ConcatDataset([data.Subset(split, range(first, first + 10)) for first in (0, 20)])
+        loader = ls.ResumableLoader(parts, 4, shuffle=True)
+        loader.load_state_dict(stored["state"])
+        return [batch.tolist() for batch in loader]
+
+    stored = torch.load(HERE / "format_1" / "shared_split.pt", weights_only=True)
+    assert resumed(7) == stored["rest"]
+    with pytest.raises(ls.StateMismatchError, match="Subset indices"):
+        resumed(9)
+
+
 if __name__ == "__main__":
     for family in LOADERS:
         path = HERE / f"format_{FORMAT_VERSION}" / f"{family}.ckpt"

@@ -12,7 +12,7 @@ from lsamplers.core import group
 from lsamplers.core.errors import RESTART, StateMismatchError
 from lsamplers.core.stored import State
 from lsamplers.loading.datasets import SampledDataset
-from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples, size_of
+from lsamplers.loading.fingerprints import fingerprint, own_indices, require_same_samples, size_of, with_present_digests
 from lsamplers.loading.indexed.reading import IndexedReading
 from lsamplers.loading.original import SAMPLER_SETTINGS
 from lsamplers.loading.source import Source
@@ -224,8 +224,8 @@ class IndexedSource(IndexedReading):
         }
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        saved, data = state["sampler"], state["dataset"]
         now = size_of(self.dataset), fingerprint(self.dataset)
+        saved, data = state["sampler"], with_present_digests(state["dataset"], self.dataset, now[1])
         finished = saved["cursor"] and state["batch"] == state["batches"]
         inside = not finished and saved["cursor"] not in (0, saved["length"])
         grown_early = state["batches"] is not None and list(now) == data["grown"]
