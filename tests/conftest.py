@@ -15,7 +15,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full-matrix", action="store_true", help="every origin under every setting, not a covering part")
+    parser.addoption("--full-matrix", action="store_true", help="all of the resume matrix, and the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--full-matrix"):
+            item.add_marker(pytest.mark.skip("slow: pass --full-matrix"))
 
 
 @pytest.fixture(autouse=True)

@@ -72,6 +72,7 @@ def test_hydra():
     assert saved_sampler()["permutation"]["settings"]["m"] == 8
 
 
+@pytest.mark.slow
 def test_fabric_loop_under_torchrun_resumes_exactly():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     whole, resumed = (
@@ -81,6 +82,7 @@ def test_fabric_loop_under_torchrun_resumes_exactly():
     assert whole.splitlines()[1] == resumed.splitlines()[1] and whole.splitlines()[1].startswith("48 steps")
 
 
+@pytest.mark.slow
 def test_demo_shows_no_difference_for_us_and_one_for_a_plain_loader():
     rows = {
         row[0]: row[1:]

@@ -3,6 +3,7 @@ import runpy
 import signal
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import ConcatDataset
 
@@ -32,6 +33,7 @@ def pretrain(overrides, killed_at=None):
     return steps, losses
 
 
+@pytest.mark.slow
 def test_killed_on_two_ranks_it_anneals_on_three_with_the_samples_that_were_left():
     assert Job(2, pretrain, [*SHORT, "batch_size=12"], 7).wait(killed=True) == []
     assert torch.load("runs/pretrain/last.ckpt", weights_only=True)["global_step"] == 5

@@ -155,7 +155,7 @@ class Attributes:
                 slot.table[slot.key] = _filled(slot.value, unpack(entry["value"]), entry["in_place"])
                 self._changed.add(path)
                 self._first = {**(self._first or {}), path: (entry["first"], slot.value if entry["in_place"] else None)}
-            elif slot is not None:
+            elif slot is not None and entry["in_place"]:  # one that each pass replaces may begin as anything
                 warn_not_exact(
                     f"{type(self._root).__name__}{path} began with other values", "Build it from a fixed seed"
                 )

@@ -88,7 +88,7 @@ def mosaic(workers):
 def stateful_dataloader(workers):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(Images(noisy), 4, shuffle=True, num_workers=workers)
+    return StatefulDataLoader(Images(noisy), batch_size=4, shuffle=True, num_workers=workers)
 
 
 def nodes(workers):

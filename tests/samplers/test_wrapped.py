@@ -117,8 +117,9 @@ def test_what_drawing_changes_in_a_sampler_comes_back(make, inside):
 def test_other_indices_are_not_replaced_by_the_saved_ones():
     sampler, twin = WrappedSampler(InPlace([12, 34, 5, 6])), WrappedSampler(InPlace([14, 32, 5, 6]))
     list(sampler)
-    twin.load_state_dict(sampler.state_dict())
-    assert sorted(twin) == [5, 6, 14, 32]
+    with pytest.warns(UserWarning, match="held began with other values"):
+        twin.load_state_dict(sampler.state_dict())
+        assert sorted(twin) == [5, 6, 14, 32]
 
 
 def test_a_list_shuffled_in_place_stays_shared_and_one_shuffled_as_a_copy_is_left_alone():

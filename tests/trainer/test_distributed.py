@@ -148,6 +148,7 @@ def every_loader(names):
     return {name: resumed_exactly(with_loader(LOADERS[name])) for name in names}
 
 
+@pytest.mark.slow
 def test_every_sampler_shards_and_resumes():
     names = [name for name in LOADERS if "stream" not in name]
     first, second = on_ranks(2, every_loader, names)
@@ -212,6 +213,7 @@ def elastic_leg(batch_size, steps, resume, pad, accumulate=1):
 
 
 @pytest.mark.parametrize("pad", [True, False])
+@pytest.mark.slow
 def test_ranks_and_batch_size_change_twice_inside_an_epoch(pad):
     legs = [
         on_ranks(2, elastic_leg, 8, 3, None, pad),
@@ -223,6 +225,7 @@ def test_ranks_and_batch_size_change_twice_inside_an_epoch(pad):
     assert [epoch for leg in legs for epoch, _ in leg[0][1]] == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_same_product_of_ranks_batch_size_and_accumulation_gives_the_same_steps():
     def optimizer_steps(ranks, accumulate):
         batches = [seen[0] for seen, _ in ranks]

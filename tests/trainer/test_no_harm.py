@@ -96,7 +96,10 @@ class Writer(L.callbacks.BasePredictionWriter):
 
 def observe(form, setup, fails_in=None, options=dict):
     make, own_options, _ = SETUPS[setup]
-    to_predict = make(Noisy(30))  # Lightning cannot rebuild one that is made in the hook with a positional batch size
+    to_predict = make(Noisy(30))
+    for loader in to_predict if isinstance(to_predict, list) else [to_predict]:
+        # Lightning cannot rebuild a loader that it saw being made with a positional batch size.
+        vars(loader).pop("__pl_saved_args", None)
 
     class Data(*[ResumableMixin] * (form == "mixin"), L.LightningDataModule):
         def train_dataloader(self):

@@ -167,6 +167,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
+@pytest.mark.slow
 def test_each_launcher_shards_once_and_resumes(launcher):
     Path("script.py").write_text(SCRIPT)
     torchrun = [

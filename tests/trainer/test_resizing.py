@@ -25,6 +25,8 @@ from tests.support.matrix import CrashAfterSaving, Growing
 SIZES = [100, 150, 60, 60]
 AROUND_THE_CHANGE = (4, 10, 11, 25, 27)
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*waits for the next epoch")  # these resize in the last epoch too
+
 
 def loaders(**options):
     return lambda module: shuffled(module.dataset, module.batch_size, **options)

@@ -22,12 +22,8 @@ class OwnEntries(Part):
 
     def keep(self, work: Work) -> None:
         self._hooks = self._hooks or work.hooks
-        if (
-            work.phase is Phase.STOPPING
-            and self._kept is None
-            and self._savers()
-            and not shards_parameters(self.trainer)
-        ):
+        may_be_undone = work.phase is Phase.STOPPING or (work.phase is Phase.ENDING and self._saves_on_exception)
+        if may_be_undone and self._kept is None and self._savers() and not shards_parameters(self.trainer):
             connector = names.checkpoint_connector(self.trainer)
             dumped = lightnings_class(connector).dump_checkpoint(connector, False)
             self._kept = copied({key: value for key, value in dumped.items() if key not in LIGHTNINGS_ENTRIES})

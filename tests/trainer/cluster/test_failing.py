@@ -132,6 +132,7 @@ def with_a_stuck_worker(stream, fails):
     return time.perf_counter() - moments[0], len(multiprocessing.active_children())
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_delays_the_exit_no_longer_than_without_us():
     cases = list(product([False, True], repeat=2))
     outcomes = [job.wait(40)[0] for job in [Job(1, with_a_stuck_worker, *case) for case in cases]]

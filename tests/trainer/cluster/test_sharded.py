@@ -79,17 +79,19 @@ def resumes(run, *kinds):
         )
         first = run(at=at, callbacks=[saver], raises=SystemExit, **options)
         assert_continues(whole, first, run(resume=saver.ckpt_path, **options))
-    assert len({event.weights for event in whole.events}) > 4
+    assert len({str(event.weights) for event in whole.events}) > 4
     return whole.epoch(0)
 
 
 @pytest.mark.parametrize("run", [fsdp, pytest.param(model_parallel, marks=needs_fully_shard)])
+@pytest.mark.slow
 def test_full_and_sharded_checkpoints_resume_exactly(run):
     first, second = on_ranks(2, resumes, run, False, True)
     assert sorted(first + second) == list(range(32))
 
 
 @needs_fully_shard
+@pytest.mark.slow
 def test_tensor_parallel_groups_share_their_batches_and_resume_exactly():
     ranks = on_ranks(4, resumes, model_parallel, True)
     assert ranks[0] == ranks[1] and ranks[2] == ranks[3] and sorted(ranks[0] + ranks[2]) == list(range(32))

@@ -36,6 +36,7 @@ class Adamant(Net):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_failure_inside_an_optimizers_step_is_marked_but_not_one_in_its_closure(fused):
+    torch.optim.Adam(Net().parameters())  # from now on torch calls the hooks in `super().step` as well
     crashed(model=partial(Adamant, fused, on_call(3, crash)))
     resumes_with_warning("an optimizer had stepped", model=partial(Adamant, fused))
     assert_survives_a_crash(partial(Adamant, fused))

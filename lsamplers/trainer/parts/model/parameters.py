@@ -44,7 +44,8 @@ class Parameters(Part):
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A fused optimizer leaves no other trace, and any may fail halfway. Its closure still comes before it."""
-        if (closure := kwargs.get("closure")) is None:
+        is_positional = len(args) > 1 and callable(args[1])  # as in a subclass's call of `super().step`
+        if (closure := args[1] if is_positional else kwargs.get("closure")) is None:
             self.stepped.append(optimizer)
             return None
 
@@ -53,7 +54,7 @@ class Parameters(Part):
             self.stepped.append(optimizer)
             return loss
 
-        return args, {**kwargs, "closure": then_step}
+        return ((args[0], then_step, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": then_step})
 
     def _find(self) -> None:
         counted = (each for each in self.module.parameters() if is_lazy(each) or not each.is_inference())

@@ -1,0 +1,21 @@
+"""Loaders that are read as they are, on two ranks."""
+
+from tests.support.lab import Crash, Saver, assert_continues, ddp, train, with_loader
+from tests.support.loaders import UNADOPTED
+from tests.support.processes import on_ranks
+
+
+def resume_each():
+    lengths = []
+    for name in ("iterable", "wrapper", "stateful"):
+        setup = with_loader(UNADOPTED[name])
+        whole = train(setup, max_epochs=2, **ddp())
+        for after in (len(whole.model.seen) // 2, len(whole.model.seen) - 2):
+            first = train(setup, callbacks=[Saver(after)], raises=Crash, max_epochs=2, **ddp())
+            assert_continues(whole, first, train(setup, resume="saved.ckpt", max_epochs=2, **ddp()))
+        lengths.append(len(whole.model.seen))
+    return lengths
+
+
+def test_they_resume_on_an_epochs_last_batch_and_in_the_next():
+    assert on_ranks(2, resume_each) == [[16, 16, 8]] * 2  # Lightning shards only the DataLoader
