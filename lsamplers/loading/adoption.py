@@ -10,7 +10,7 @@ from torch.utils import data
 from lsamplers.core.errors import length_of
 from lsamplers.core.objects import class_names
 from lsamplers.core.stored import saves_itself
-from lsamplers.loading.iterables import LoaderSource, ReplayedSource
+from lsamplers.loading.iterables import LoaderSource, ReplayedSource, samplers_of
 from lsamplers.loading.loader import ResumableLoader
 from lsamplers.loading.original import Original, batches_of, repeats_forever
 from lsamplers.loading.stateful import StatefulSource
@@ -129,7 +129,9 @@ def source_around(loader: Any) -> LoaderSource:
 
 
 def _state_misleads(loader: Any) -> bool:
-    """With several workers, litdata's combined dataset loses and repeats samples when it loads its own state."""
+    if any("DistributedSamplerWrapper" in class_names(sampler) for sampler in samplers_of(loader)):
+        return True  # Lightning's, which draws anew from the sampler inside it and hides that one's state
+    # With several workers, litdata's combined dataset loses and repeats samples when it loads its own state.
     return "CombinedStreamingDataset" in class_names(getattr(loader, "dataset", None)) and loader.num_workers > 1
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from torch.utils.data import DistributedSampler
 from tqdm.auto import tqdm
 
 from lsamplers.core.attributes import Attributes
@@ -16,6 +17,11 @@ from lsamplers.loading.source import Source
 from lsamplers.loading.streams.passes import END, report_other_stream
 
 S = TypeVar("S", bound="LoaderSource")
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    found = (getattr(holder, "sampler", None) for holder in (loader, getattr(loader, "batch_sampler", None)))
+    return list({id(each): each for each in found}.values())
 
 
 class LoaderSource(Source):
@@ -37,13 +43,15 @@ class LoaderSource(Source):
     def length(self) -> int | None:
         return length_of(self.loader)
 
+    def _sharding_samplers(self) -> list[Any]:
+        """Lightning seeds those that it adds from the global seed, which may be another one after a resume."""
+        return [
+            each for each in samplers_of(self.loader) if isinstance(each, DistributedSampler) and hasattr(each, "seed")
+        ]
+
     def announce(self, epoch: int) -> None:
         self._epoch_told = epoch
-        samplers = (
-            getattr(self.loader, "sampler", None),
-            getattr(getattr(self.loader, "batch_sampler", 0), "sampler", 0),
-        )
-        for sampler in {id(each): each for each in samplers}.values():
+        for sampler in samplers_of(self.loader):
             if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                 set_epoch(epoch)
 
@@ -82,10 +90,13 @@ class LoaderSource(Source):
         return twin
 
     def _shared_entries(self) -> State:
-        return {"batches": self.length(), "generators": self.inner.origins}
+        seeds = [int(each.seed) for each in self._sharding_samplers()]
+        return {"batches": self.length(), "generators": self.inner.origins, "sampler_seeds": seeds}
 
     def _load_shared(self, state: Mapping[str, Any]) -> None:
         self.inner.close()
+        for sampler, seed in zip(self._sharding_samplers(), state["sampler_seeds"], strict=False):
+            sampler.seed = seed
         self.fetch_seed, self.inner.origins = state["fetch_seed"], state["generators"]
         self.position.move_to(state["epoch"], state["batch"])
 

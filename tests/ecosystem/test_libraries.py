@@ -1,6 +1,7 @@
 """Every row of docs/libraries.md, with the real packages."""
 
 import importlib.util
+import multiprocessing
 import re
 import warnings
 from functools import partial
@@ -38,6 +39,7 @@ def test_resumes_exactly(library, workers):
 
 def on_this_rank(library):
     warnings.filterwarnings("error", "This resume is not exact")
+    multiprocessing.current_process().name = "MainProcess"  # as in a rank that torchrun starts
     # These split by rank themselves, which Lightning must be told.
     options = {"use_distributed_sampler": library is not libraries.lhotse}
     return assert_resumes_everywhere(partial(library, 0), partial(ddp, **options))

@@ -185,11 +185,11 @@ def own_iteration(loader):
     return DataLoader.__iter__(loader)
 
 
-def stateful(dataset, **options):
+def stateful(dataset, shuffle=True, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     generator = torch.Generator().manual_seed(0)
-    return StatefulDataLoader(dataset, batch_size=4, shuffle=True, generator=generator, **options)
+    return StatefulDataLoader(dataset, batch_size=4, shuffle=shuffle, generator=generator, **options)
 
 
 LOADERS = {

@@ -22,7 +22,8 @@ class OwnEntries(Part):
 
     def keep(self, work: Work) -> None:
         self._hooks = self._hooks or work.hooks
-        may_be_undone = work.phase is Phase.STOPPING or (work.phase is Phase.ENDING and self._saves_on_exception)
+        may_fail = work.phase is Phase.ENDING and self._saves_on_exception and self.module in self._savers()
+        may_be_undone = may_fail or work.phase is Phase.STOPPING
         if may_be_undone and self._kept is None and self._savers() and not shards_parameters(self.trainer):
             connector = names.checkpoint_connector(self.trainer)
             dumped = lightnings_class(connector).dump_checkpoint(connector, False)
