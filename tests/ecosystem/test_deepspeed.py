@@ -53,7 +53,7 @@ def resumed(data, after, **options):
 def assert_exact(data, after, **options):
     runs, said = resumed(data, after, **options)
     assert_continues(*runs)
-    assert not said and len({event.weights for event in runs[0].events}) > 2
+    assert not said and len({str(event.weights) for event in runs[0].events}) > 2
 
 
 def stages():
