@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from lsamplers.core.stored import State
 from lsamplers.trainer.adapter import counters
@@ -48,7 +48,8 @@ class Tracker:
             part.look_first()
 
     def part(self, kind: type[P]) -> P:
-        return cast(P, self._by_kind[kind])
+        part: P = self._by_kind[kind]
+        return part
 
     def reach(self, owed: Owed, marks: Marks | None) -> None:
         """The present is a safe point."""

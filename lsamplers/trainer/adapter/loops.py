@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lsamplers.trainer.adapter import combined, counters, ddp, logged, names
+from lsamplers.trainer.adapter import combined, counters, ddp, logged, names, shortcuts
 from lsamplers.trainer.adapter.package import Trainer
 from lsamplers.trainer.adapter.patches import Grafted, Patches
 from lsamplers.trainer.run import Run
@@ -30,6 +30,7 @@ def attach_run(run: Run, patches: Patches) -> None:
     _graft(patches, trainer, names.checkpoint_connector(trainer), _Checkpoints, run)
     attach_evaluation(trainer, epoch_loop.val_loop, run.data.validation_loaders, patches, run)
     ddp.regroup_when_wrapped(trainer, run.saved_bucket_order, patches)
+    shortcuts.attach(trainer, patches)
     patches.replace(trainer, "save_checkpoint", partial(_save_checkpoint, trainer, run))
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         callbacks: list[Callback]
         datamodule: pytorch.LightningDataModule | None
         overfit_batches: float
+        profiler: pytorch.profilers.Profiler
         reload_dataloaders_every_n_epochs: int
 
 else:

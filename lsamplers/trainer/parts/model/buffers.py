@@ -28,10 +28,11 @@ class _Alike:
     def keep(self) -> bool:
         """Returns whether they are still of the sizes that they had."""
         try:
-            self._kept = (self._join(self._live) if len(self._live) > 1 else self._live[0].clone()).detach()
+            joined = self._join(self._live) if len(self._live) > 1 else self._live[0].clone()
         except RuntimeError:  # one was given another number of dimensions
             return False
-        return self._kept.numel() == self._size
+        self._kept = joined.detach() if joined.requires_grad else joined
+        return joined.numel() == self._size
 
     def kept(self) -> Tensors:
         pieces = self._kept.reshape(-1).split([shape.numel() for shape in self._shapes])
