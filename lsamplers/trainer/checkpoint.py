@@ -84,6 +84,7 @@ class RunState:
     own_buffers: list[Tensors] = field(default_factory=list, metadata=_BY_RANK)
     cursors: dict[str, State] = field(default_factory=dict)
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
+    annealed: dict[str, list[float]] = field(default_factory=dict)
     saved_step: list[str] = field(default_factory=list)
     put_off_saves: list[str] = field(default_factory=list)
     bucket_order: list[str] | None = None

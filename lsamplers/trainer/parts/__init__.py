@@ -10,6 +10,7 @@ from lsamplers.trainer.parts.generators import Generators
 from lsamplers.trainer.parts.inner_optimizers import InnerOptimizers
 from lsamplers.trainer.parts.metric_objects import MetricObjects
 from lsamplers.trainer.parts.metrics import CallbackMetrics
+from lsamplers.trainer.parts.model.annealed import Annealed
 from lsamplers.trainer.parts.model.buffers import Buffers
 from lsamplers.trainer.parts.model.cursors import Cursors
 from lsamplers.trainer.parts.model.extra_state import ExtraState
@@ -35,6 +36,7 @@ PARTS: list[type[Part]] = [
     UnsavedBuffers,
     Cursors,
     OwnNumbers,
+    Annealed,
     Generators,
     DataModuleState,
     CallbackStates,
