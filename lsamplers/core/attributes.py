@@ -1,65 +1,24 @@
 """The plain data that reading changes in a foreign sampler or a stream: counts, cursors, orders and generators."""
 
-import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from enum import Enum
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from lsamplers.core.bytecode import is_made_from_itself
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.generators import get_state, kind_of, made, set_state
 from lsamplers.core.iteration import kept_iterator
 from lsamplers.core.objects import SCALARS, Slot, attributes_of, is_generator, walk
+from lsamplers.core.stamps import CONTAINERS, NOT_PLAIN, stamp
 from lsamplers.core.stored import State, pack, unpack
 
 MOST_VALUES = 5_000_000  # in all that is saved of one object
-_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
-_LOOKED_AT = 50_000  # items of a list. Arrays are checked whole, up to the limit
-_NOT_PLAIN = None
-
-
-def stamp(value: Any, room: int = _LOOKED_AT, depth: int = 4) -> str | None:
-    """Text that changes when plain data does, the same in every process. None for anything else."""
-    kind = type(value)
-    if issubclass(kind, (*SCALARS, Enum)):
-        return repr(value)
-    if kind is torch.Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-        kept, step = value.detach(), _step(value.numel(), 100 * room)
-        if kept.is_contiguous():
-            kept = kept.reshape(-1)[::step]
-        else:  # flattening it would copy all of it
-            kept = kept.take(torch.arange(0, kept.numel(), step, device=kept.device))
-        kept = kept.cpu().clone(memory_format=torch.contiguous_format)
-        return f"{value.shape}{stamp(kept.view(torch.uint8).numpy())}"
-    if kind is np.ndarray and not value.dtype.hasobject:
-        values = value if value.size <= 100 * room else value.flat[:: _step(value.size, room)]
-        return f"{value.shape}{zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)}"
-    if not depth or not (kind in _CONTAINERS or (issubclass(kind, dict) and kind.__module__ == "collections")):
-        return _NOT_PLAIN
-    if kind in (list, tuple):
-        items = list(value[:: _step(len(value), room)])
-    else:
-        items = list(islice(value.items() if isinstance(value, dict) else value, room))
-    if set(map(type, items)) <= {int, float, str}:
-        stamps: list[Any] = list(map(repr, items)) if kind in (set, frozenset) else [repr(items)]
-    elif stamp(items[0], 8, depth - 1) is _NOT_PLAIN:
-        return _NOT_PLAIN
-    else:
-        items = items[:: _step(len(items), max(8, room // 50))]
-        stamps = [stamp(item, max(8, room // len(items)), depth - 1) for item in items]
-    if _NOT_PLAIN in stamps:
-        return _NOT_PLAIN
-    return f"{len(value)}:{zlib.crc32(str(sorted(stamps) if kind in (set, frozenset) else stamps).encode())}"
-
-
-def _step(length: int, room: int) -> int:
-    return max(1, length // room)
+_POINTER = "->"  # ends the key of such an entry
 
 
 class Attributes:
@@ -94,7 +53,7 @@ class Attributes:
     def __getstate__(self) -> State:
         """For a spawned worker. The user's objects leave out what cannot be pickled, and so must this."""
         first = self._first and {
-            path: (stamped, ... if stamped is _NOT_PLAIN else value) for path, (stamped, value) in self._first.items()
+            path: (stamped, ... if stamped is NOT_PLAIN else value) for path, (stamped, value) in self._first.items()
         }
         return {**vars(self), "_first": first}
 
@@ -105,8 +64,8 @@ class Attributes:
             if slot.parent in plain:
                 plain.add(slot.path)
                 continue
-            stamped = stamp(slot.value) if slot.is_writable else _NOT_PLAIN
-            plain.update([slot.path] if stamped is not _NOT_PLAIN else ())
+            stamped = stamp(slot.value) if slot.is_writable else NOT_PLAIN
+            plain.update([slot.path] if stamped is not NOT_PLAIN else ())
             yield slot, stamped
 
     def _look(self) -> dict[str, tuple[str | None, Any]]:
@@ -130,16 +89,19 @@ class Attributes:
 
     def _note(self, before: Mapping[str, tuple[str | None, Any]], now: Mapping[str, tuple[str | None, Any]]) -> None:
         for path, (stamped, value) in now.items():
-            then, old = before.get(path, (_NOT_PLAIN, None))
-            if stamped is not _NOT_PLAIN and stamped != then:
+            then, old = before.get(path, (NOT_PLAIN, None))
+            if stamped is not NOT_PLAIN and stamped != then:
                 self._changed.add(path)
             elif value is old and path and type(value).__module__ in ("itertools", "builtins") and _is_iterator(value):
                 self._old_iterator = path
         tables = {path: value for path, (_, value) in now.items() if hasattr(type(value), "iloc")}
-        old_tables = {path: before.get(path, (None, None))[1] for path in tables}
-        # Beside one that stays, the others are most likely made from that in each pass.
-        if tables and all(old is not None and old is not tables[path] for path, old in old_tables.items()):
-            self._too_large = f"replaces a table, which is not saved, in {next(iter(tables))}"
+        replaced = [path for path, table in tables.items() if _is_another(before.get(path, (None, None))[1], table)]
+        for path in replaced:
+            parent, _, name = path.rpartition(".")
+            owner = now[parent][1] if parent in now else self._root
+            # Beside one that stays, a table is otherwise most likely made from that in each pass.
+            if len(replaced) == len(tables) or is_made_from_itself(type(owner), name):
+                self._too_large = f"replaces a table, which is not saved, in {path}"
 
     def save(self) -> State:
         cut: set[str] = set()
@@ -147,11 +109,14 @@ class Attributes:
         if self._follows_all:
             self._note(self._first or {}, {slot.path: (stamped, slot.value) for slot, stamped in slots})
         self._open_iterator = kept_iterator(self._root)
-        saved, room, generators = {}, MOST_VALUES, set()
+        pointers, room, generators = self._pointers(slots), MOST_VALUES, set()
+        saved: State = {path + _POINTER: {"place": place} for path, place in pointers.items() if place}
+        # Through a name whose object has no other place, a load would hit the object that it named first.
+        astray = tuple(path + end for path, place in pointers.items() if not place for end in ".[")
         # A flag or a generator may say that such an object is there, which after a resume it is not.
-        unready = {slot.parent for slot, stamped in slots if stamped is _NOT_PLAIN and self._was_made(slot)}
-        pointers = self._pointers(slots)
-        for slot, stamped in (each for each in slots if not each[0].path.startswith(pointers)):
+        others = (slot for slot, stamped in slots if stamped is NOT_PLAIN and not pointers.get(slot.path))
+        unready = {slot.parent for slot in others if self._was_made(slot)}
+        for slot, stamped in (each for each in slots if not each[0].path.startswith(astray)):
             value, (first, held) = slot.value, (self._first or {}).get(slot.path, (None, None))
             if is_generator(value) and id(value) not in generators:
                 generators.add(id(value))
@@ -159,7 +124,7 @@ class Attributes:
                 saved[slot.path] = {"generator": pack(get_state(value)), "kind": kind}
             elif type(value) is bool and slot.parent in unready:
                 continue
-            elif slot.path in self._changed and stamped is not _NOT_PLAIN:
+            elif slot.path in self._changed and stamped is not NOT_PLAIN:
                 if (count := _count(value, room)) > room:
                     self._too_large = f"changes more than {MOST_VALUES:,} plain values, or other things, in {slot.path}"
                     continue
@@ -174,16 +139,16 @@ class Attributes:
         self._unsearched = next((path for path in lasting if _items_with_state(path, saved) > 1), None)
         return saved
 
-    def _pointers(self, slots: list[tuple[Slot, str | None]]) -> tuple[str, ...]:
-        """How paths begin that lead through a name which was moved on to another item. A load would hit the first."""
-        held = {id(slot.value) for slot, stamped in slots if stamped is _NOT_PLAIN}
-        moved = (
-            slot.path
-            for slot, _ in slots
-            if slot.path[-1] != "]" and id(first := self._first_value(slot)) in held and first is not slot.value
-            if first is not None
-        )
-        return tuple(path + end for path in moved for end in ".[")
+    def _pointers(self, slots: list[tuple[Slot, str | None]]) -> dict[str, str | None]:
+        """The names that were moved to another object, each with a fixed place of that object if it has one."""
+        objects = [slot for slot, stamped in slots if stamped is NOT_PLAIN and self._first is not None]
+        moved = {at.path: at for at in objects if at.path[-1] != "]" and at.value is not self._first_value(at)}
+        homes = {id(at.value): at.path for at in objects if at.path not in moved and at.parent not in moved}
+        return {
+            path: homes.get(id(slot.value))
+            for path, slot in moved.items()
+            if id(slot.value) in homes or id(self._first_value(slot)) in homes
+        }
 
     def _first_value(self, slot: Slot) -> Any:
         return (self._first or {}).get(slot.path, (None, None))[1]
@@ -196,8 +161,10 @@ class Attributes:
         if not saved:
             return
         self._look()
-        slots = {slot.path: slot for slot in walk(self._root, self._avoid, wide=True)}
-        for path, entry in saved.items():
+        slots = self._point(
+            {key.removesuffix(_POINTER): each["place"] for key, each in saved.items() if "place" in each}
+        )
+        for path, entry in (each for each in saved.items() if "place" not in each[1]):
             if "generator" in entry:
                 if path in slots and is_generator(slots[path].value):
                     set_state(slots[path].value, unpack(entry["generator"]))
@@ -211,6 +178,16 @@ class Attributes:
                 warn_not_exact(
                     f"{type(self._root).__name__}{path} began with other values", "Build it from a fixed seed"
                 )
+
+    def _point(self, pointers: Mapping[str, str]) -> dict[str, Slot]:
+        """Move those names first, so that each path leads where it did. Returns the slots as they then are."""
+        slots = {slot.path: slot for slot in walk(self._root, self._avoid, wide=True)}
+        for path, place in pointers.items():
+            parent, _, name = path.rpartition(".")
+            slot = slots.get(path) or self._new_slot(path, {"parent": parent, "key": pack(name)}, slots)
+            if slot is not None and slot.is_writable and place in slots:
+                slot.table[slot.key] = slots[place].value
+        return self._point({}) if pointers else slots
 
     def _new_slot(self, path: str, entry: Mapping[str, Any], slots: Mapping[str, Slot]) -> Slot | None:
         """For a value that reading has added."""
@@ -232,6 +209,10 @@ def _items_with_state(container: str, saved: State) -> int:
     return len({path[: path.index("]", len(container))] for path in saved if path.startswith(container + "[")})
 
 
+def _is_another(old: object, new: object) -> bool:
+    return old is not None and old is not new
+
+
 def _is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__")
 
@@ -240,7 +221,7 @@ def _count(value: Any, most: int) -> float:
     """How many values it holds. What is not plain counts as too many."""
     if isinstance(value, np.ndarray | torch.Tensor):
         return float(np.prod(value.shape))
-    if not isinstance(value, _CONTAINERS):
+    if not isinstance(value, CONTAINERS):
         return 1 if isinstance(value, (*SCALARS, Enum)) else np.inf
     if len(value) > most or set(map(type, items := [*value.items()] if isinstance(value, dict) else value)) <= {
         int,
@@ -253,7 +234,7 @@ def _count(value: Any, most: int) -> float:
 def _members(value: Any) -> Iterator[Any]:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
-    if not isinstance(value, _CONTAINERS):
+    if not isinstance(value, CONTAINERS):
         yield value
         return
     for item in value.values() if isinstance(value, dict) else value:

@@ -4,7 +4,7 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
-from lsamplers.core.attributes import stamp
+from lsamplers.core.stamps import stamp
 from lsamplers.core.objects import SCALARS, attributes_of, walk
 from lsamplers.loading.structure import map_loaders
 from lsamplers.trainer.adapter.package import is_a, is_ours, lightning_module

@@ -97,9 +97,33 @@ class Reshuffled(Cycling):
         return iter(self.table["index"].tolist()[:16])
 
 
+class ReshuffledBesideAnother(Reshuffled):
+    def __init__(self):
+        super().__init__()
+        self.labels = self.table.copy()
+
+
+class DrawnFromAnother(Cycling):
+    def __init__(self):
+        self.labels = self.table = pd.DataFrame({"index": range(30)})
+
+    def __iter__(self):
+        self.table = self.labels.sample(frac=1)
+        return iter(self.table["index"].tolist()[:16])
+
+
+def test_a_table_that_each_pass_makes_from_another_needs_no_saving():
+    assert_resumes((7,), data=with_sampler(DrawnFromAnother))
+
+
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [(ClassCursors, "more than 20 plain values"), (Cycling, "an iterator"), (Reshuffled, "a table")],
+    [
+        (ClassCursors, "more than 20 plain values"),
+        (Cycling, "an iterator"),
+        (Reshuffled, "a table"),
+        (ReshuffledBesideAnother, "a table"),
+    ],
 )
 def test_what_cannot_be_saved_of_a_sampler_warns(kind, message, monkeypatch):
     monkeypatch.setattr(attributes, "MOST_VALUES", 20)
@@ -194,6 +218,27 @@ class PointsAtAShard(IterableDataset):
 
 def test_a_name_that_moves_along_a_list_leaves_its_first_item_alone_and_paths_are_no_state():
     assert_resumes((6, 8), data=with_loader(lambda _: DataLoader(PointsAtAShard(), 4)))
+
+
+class TakesTurns(IterableDataset):
+    """Its sources count their reads, and `current` is a second name for one of them."""
+
+    def __init__(self, begins_with_one, passes_on):
+        self.sources, self.passes_on = [SimpleNamespace(first=first, read=0) for first in (0, 8, 16)], passes_on
+        self.current = self.sources[0] if begins_with_one else None
+
+    def __iter__(self):
+        after = [each is self.current for each in self.sources].index(True) + 1 if self.current else 0
+        for self.current in [self.sources[after % 3]] * 3 if self.passes_on else self.sources:  # noqa: B020
+            for _ in range(8):
+                self.current.read += 1
+                yield Noisy(30)[self.current.first + self.current.read % 7]
+
+
+@pytest.mark.parametrize("begins_with_one", [False, True])
+@pytest.mark.parametrize("passes_on", [False, True])
+def test_a_second_name_for_a_source_comes_back_with_that_sources_state(begins_with_one, passes_on):
+    assert_resumes((6, 8, 14), data=with_loader(lambda _: DataLoader(TakesTurns(begins_with_one, passes_on), 4)))
 
 
 class GoesOn(IterableDataset):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lsamplers.core.attributes import stamp
 from lsamplers.core.contents import Digest, digest_of, glimpse
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.objects import OWNERS, class_names, walk
+from lsamplers.core.stamps import stamp
 from lsamplers.core.stored import State, digest
 
 _FILLABLE = "?"
