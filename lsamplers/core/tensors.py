@@ -68,6 +68,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def trace(tensor: torch.Tensor) -> list[Any]:
+    """Cheaper than a checksum. Its version shows a write to a few rows, and its values one through `.data`."""
+    return [version(tensor), glimpse(tensor, 8)]
+
+
 def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Of its bits, on its device, and without a copy of it."""
     flat = tensor.detach().reshape(-1)

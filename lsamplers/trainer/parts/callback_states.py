@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from lsamplers.core.contents import glimpse
 from lsamplers.core.objects import SCALARS
 from lsamplers.core.stored import State, digest
+from lsamplers.core.tensors import trace
 from lsamplers.trainer.adapter import counters
 from lsamplers.trainer.adapter.package import hooked_callbacks, overrides
 from lsamplers.trainer.checkpoint import RunState
@@ -125,7 +126,9 @@ def _is_small(state: State) -> bool:
 
 def _few_values(value: Any, depth: int = 3) -> Any:
     """Of plain data alone, since reading anything else may run its code."""
-    if isinstance(value, (*SCALARS, torch.Tensor, np.ndarray)):
+    if isinstance(value, torch.Tensor):
+        return trace(value)
+    if isinstance(value, (*SCALARS, np.ndarray)):
         return glimpse(value, _GLIMPSED)
     if not depth or not isinstance(value, dict | list | tuple):
         return None

@@ -2,14 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from lsamplers.core.contents import glimpse
 from lsamplers.core.stored import digest
-from lsamplers.core.tensors import SMALL, checksum, equal, is_plain, mapped
+from lsamplers.core.tensors import SMALL, checksum, equal, is_plain, mapped, trace
 from lsamplers.trainer.parts.base import Work
 from lsamplers.trainer.phases import Phase
 
@@ -29,7 +27,7 @@ class Kept:
 
     def __init__(self, state: Any, work: Work) -> None:
         self._room = MOST_VALUES if work.runs_twice else _FEW_VALUES if work.phase is Phase.STOPPING else 0
-        self._mark: Callable[[torch.Tensor], Any] = checksum if work.hooks else partial(glimpse, room=8)
+        self._mark: Callable[[torch.Tensor], Any] = checksum if work.hooks else trace
         self._most = sys.maxsize if work.hooks else _WATCHED
         self._shared: list[_Shared] = []
         self._state = mapped(state, self._keep)

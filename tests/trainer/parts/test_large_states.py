@@ -108,6 +108,19 @@ def test_a_large_state_that_changed_inside_a_window_marks_the_checkpoint(size, c
     assert bool(torch.load("saved.ckpt")["lsamplers"]["inexact"]) == is_marked
 
 
+@pytest.mark.parametrize("tensors", [1, 300])
+def test_so_does_a_write_to_a_few_of_its_rows(tensors):
+    class Bank(Decaying):
+        def on_train_batch_end(self, *_):
+            self.weights[0][17] += 1
+
+    def model():
+        return type("Model", (Net,), {"configure_callbacks": lambda _: Bank("unused", tensors)})()
+
+    interrupted(3, model=model, accumulate_grad_batches=2)
+    assert "large state of the callback Bank" in torch.load("saved.ckpt")["lsamplers"]["inexact"]
+
+
 def test_a_counter_beside_a_large_constant_is_rewound_inside_a_window():
     class Counting(L.Callback):
         def __init__(self):
