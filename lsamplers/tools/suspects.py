@@ -4,8 +4,8 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
-from lsamplers.core.stamps import stamp
 from lsamplers.core.objects import SCALARS, attributes_of, walk
+from lsamplers.core.stamps import stamp
 from lsamplers.loading.structure import map_loaders
 from lsamplers.trainer.adapter.package import is_a, is_ours, lightning_module
 

@@ -1,125 +1,100 @@
-"""Floats of the model that training anneals, such as a dropout rate, and whether a resume has begun them again.
+"""Floats of the model that training anneals, such as a dropout rate, and whether a resume has set them back.
 
-They are not put back, because a cache may hang on one, and a user may have chosen another value on purpose.
+They are not restored, because a cache may hang on one, and a user may have chosen another value on purpose.
 """
 
-from inspect import unwrap
-from itertools import starmap
-from types import FunctionType
 from typing import Any
 
-import torch
+import numpy as np
 
+from lsamplers.core.bytecode import names_read
 from lsamplers.core.errors import warn_not_exact
-from lsamplers.core.objects import named_in
-from lsamplers.trainer.checkpoint import RunState, SafePoint
+from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.phases import Phase
 
-_FIRST_STEPS = 16  # enough that a random float does not keep one direction by chance
-
-
-def _names_in_a_step(model: torch.nn.Module) -> set[str]:
-    """By these a float that steers training is told from one that is only a record, such as the best accuracy."""
-    bases = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    kinds: set[type] = {base for base in bases if not base.__module__.startswith(("lightning.", "pytorch_lightning."))}
-    names, new = set[str](), {"training_step", "forward"}
-    while new:
-        names |= new
-        methods = ((kind, vars(kind)[name]) for kind in kinds for name in new & vars(kind).keys())
-        codes = (
-            (kind, getattr(unwrap(each), "__code__", None)) for kind, each in methods if type(each) is FunctionType
-        )
-        new = {name for kind, code in codes if code for name in named_in(code, kind)[0]} - names
-    return names
+_FIRST_LOOKS = 9  # before each step, so that a random float does not keep one direction by chance
+_IN_A_STEP = (
+    *("forward", "training_step", "on_train_batch_start", "on_train_batch_end"),
+    *("on_before_batch_transfer", "on_after_batch_transfer", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
+)
+Courses = dict[str, list[float]]  # a float's first and latest value, or neither once it has gone both ways
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, float) or type(value) is int
-
-
-def _value(layer: object, name: str) -> Any:
-    return vars(layer).get(name, getattr(type(layer), name, None))
-
-
-def _renewed(layer: object, name: str) -> object:
-    """Put an equal float in its place that is another object, by which any write shows."""
-    if name in vars(layer):
-        vars(layer)[name] *= 1
-    return vars(layer).get(name)
-
-
-def _numbers_of(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
-    names = _names_in_a_step(model)
-    of_class = {kind: names.intersection(dir(kind)) for kind in set(map(type, model.modules()))}
-    return {
-        f"{path}.{name}".lstrip("."): (layer, name)
-        for path, layer in model.named_modules()
-        for name in sorted(names.intersection(vars(layer)) | of_class[type(layer)])
-        if _is_number(_value(layer, name))
-    }
+    return issubclass(type(value), float | np.floating) or type(value) is int
 
 
 class Annealed(Part):
-    """A float's trail is its value before training, after the first steps, after the next epoch's first, and now.
+    """One that has gone in one direction so far, and that the first resumed step finds turned back, was lost.
 
-    One whose trail leads one way only, and that a resumed run takes along that trail again, was lost.
+    After a run's first steps they are looked at only around each round of hooks, and the step after it.
     """
 
     def attach(self, patches: object) -> None:
-        self._places: dict[str, tuple[torch.nn.Module, str]] = {}
-        self._looks: list[list[Any]] = []  # the early part of all trails
-        self._epochs: set[int] = set()  # in which those were taken
-        self._in_training: list[Any] = []  # the latest look
-        self._trails: dict[str, list[float]] = {}  # loaded, until the first step is done
-        self._unwritten: dict[str, object] = {}  # what stood in their places before that
+        self._courses: Courses = {}
+        self._looks_left = _FIRST_LOOKS
+        self._resumed_at: int | None = None  # the global step, until one has followed it
+        # By these a float that steers training is told from a record, such as the best accuracy.
+        kinds = {base for kind in set(map(type, self.module.modules())) for base in kind.__mro__}
+        own = {kind for kind in kinds if not kind.__module__.startswith(("lightning.", "pytorch_lightning."))}
+        self._names = names_read(own, _IN_A_STEP)
+        self._defaults: dict[type, dict[str, Any]] = {}
 
-    def _values(self) -> list[Any]:
-        return list(starmap(_value, self._places.values()))
+    def _of_class(self, kind: type) -> dict[str, Any]:
+        if kind not in self._defaults:
+            members = (each for base in kind.__mro__[::-1] for each in vars(base).items())
+            self._defaults[kind] = {name: each for name, each in members if name in self._names and _is_number(each)}
+        return self._defaults[kind]
+
+    def _numbers(self) -> dict[str, Any]:
+        tables = {path: self._of_class(type(layer)) | vars(layer) for path, layer in self.module.named_modules()}
+        hparams = self.module.hparams
+        tables["hparams"] = hparams if isinstance(hparams, dict) else {}
+        return {
+            f"{path}.{name}".lstrip("."): table[name]
+            for path, table in tables.items()
+            for name in self._names.intersection(table)
+            if _is_number(table[name])
+        }
+
+    def _followed(self) -> Courses:
+        """Up to the present. Whole numbers are counters or sizes, unless they become floats."""
+        if not self.module.training or self.trainer.global_step == self._resumed_at:
+            return self._courses  # a validation may have values of its own, and a step may yet compute them
+        courses = dict(self._courses)
+        for path, now in self._numbers().items():
+            if path not in courses:
+                courses[path] = [float(now)] * 2
+            elif (type(now) is not int or self._resumed_at is not None) and courses[path] and now != courses[path][1]:
+                first, latest = courses[path]
+                courses[path] = [] if (float(now) - latest) * (latest - first) < 0 else [first, float(now)]
+        return courses
 
     @property
     def follows_steps(self) -> bool:
-        return bool(self._places) and len(self._looks) <= _FIRST_STEPS
+        return self._looks_left > 0 or self._resumed_at is not None
 
     def keep(self, work: Work) -> None:
-        if not self._looks:  # after `on_train_start`, which may set them
-            self._places = _numbers_of(self.module)
-            self._unwritten = {path: _renewed(*self._places[path]) for path in self._trails if path in self._places}
-            self._in_training = self._values()
-            self._looks.append(self._in_training)
-
-    def reach(self, point: SafePoint) -> None:
-        """Beyond the first steps, this is called for the first after each round of hooks."""
-        if self.phases.now is not Phase.STEPPING:
-            return
-        self._in_training = self._values()
-        if self.follows_steps or (len(self._epochs) < 2 and point.epoch not in self._epochs):
-            self._epochs.add(point.epoch)
-            self._looks.append(self._in_training)
-        if self._trails:
-            self._warn_of_lost()
-
-    def _warn_of_lost(self) -> None:
-        trails, self._trails = self._trails, {}
-        for path, unwritten in self._unwritten.items():
-            (layer, name), (*early, saved) = self._places[path], trails[path]
-            now, was_written = _value(layer, name), vars(layer).get(name) is not unwritten
-            # A schedule that is computed from the step may well return to its first value.
-            if _is_number(now) and now != saved and now in early and not (was_written and now == early[0]):
+        before, self._courses = self._courses, self._followed()
+        self._looks_left = max(self._looks_left - 1, 2 if work.hooks else 0)
+        if self._resumed_at is not None and self._courses is not before:
+            self._resumed_at = None
+            lost = sorted(path for path, course in before.items() if course and not self._courses[path])
+            if lost and self.trainer.is_global_zero:
                 warn_not_exact(
-                    f"training had moved self.{path} to {saved:.6g}, and it has begun again at {now:.6g}",
-                    "Compute it from current_epoch or global_step before the step, or save it in on_save_checkpoint",
+                    f"training had taken self.{lost[0]} to {before[lost[0]][1]:.6g}, and it is back at "
+                    f"{self._numbers()[lost[0]]:.6g}",
+                    "Unless your schedule turns just here, save it in on_save_checkpoint, or compute it from "
+                    "current_epoch or global_step before the step",
                 )
-                return
 
     def record(self, state: RunState) -> None:
-        state.annealed = {}
-        latest = self._values() if self.module.training else self._in_training  # a validation may have its own
-        for path, *trail in zip(self._places, *self._looks, latest, strict=True):
-            has_moved = isinstance(trail[-1], float) and all(map(_is_number, trail)) and trail[-1] != trail[0]
-            if has_moved and trail in (sorted(trail), sorted(trail, reverse=True)):
-                state.annealed[path] = list(dict.fromkeys(map(float, trail)))
-        state.annealed |= self._trails
+        in_hooks = self.phases.past_safe_point and self.phases.of_training is not Phase.STEPPING
+        courses = self._courses if in_hooks else self._followed()  # a resume repeats those
+        state.annealed = {path: course for path, course in sorted(courses.items()) if len(set(course)) != 1}
 
     def load(self, loaded: Loaded) -> None:
-        self._trails = loaded.state.annealed if loaded.from_file and self.trainer.is_global_zero else {}
+        if loaded.from_file and loaded.state.annealed:
+            self._courses, self._resumed_at = loaded.state.annealed, loaded.state.point.global_step
