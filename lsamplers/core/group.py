@@ -23,6 +23,18 @@ def process_rank() -> int:
     return dist.get_rank() if process_count() > 1 else 0
 
 
+def ranks_of(subgroup: Any) -> list[int] | None:
+    """For a checkpoint. None stands for all."""
+    is_part = isinstance(subgroup, dist.ProcessGroup) and subgroup.size() < process_count()
+    return dist.get_process_group_ranks(subgroup) if is_part else None
+
+
+def of_ranks(ranks: list[int] | None) -> Any:
+    """This process's group of those, or else the one of all."""
+    known = dist.distributed_c10d._world.pg_map if ranks and process_count() > 1 else ()
+    return next((each for each in known if ranks_of(each) == ranks), None)
+
+
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if process_count() == 1:

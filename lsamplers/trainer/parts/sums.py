@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lsamplers.core import group
 from lsamplers.core.stored import State
 from lsamplers.core.tensors import copied_to
 from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.patches import Patches
-from lsamplers.trainer.checkpoint import RunState, SafePoint
-from lsamplers.trainer.parts.base import Loaded, Part, shares_of_this_rank
+from lsamplers.trainer.checkpoint import RunState
+from lsamplers.trainer.parts.base import Loaded, Part, Work, shares_of_this_rank
 
 
 class _Sum(NamedTuple):
@@ -27,6 +28,7 @@ class _Sum(NamedTuple):
             options = {name: getattr(meta, name) for name in ("fx", "name", "prog_bar", "logger", "on_step")}
             options |= {"metric_attribute": meta.metric_attribute}
             options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
+            options |= {"rank_zero_only": meta.sync.rank_zero_only, "sync_dist_group": group.ranks_of(meta.sync.group)}
         return {"options": options, "states": copied_to("cpu", self.states)}
 
     def put_into(self, metric: Any, device: torch.device) -> None:
@@ -65,10 +67,12 @@ class Sums(Part):
         self._waiting: dict[str, _Sum] = {}  # loaded, and not yet logged again
         self._preloading = patches.enter_context(Patches())
 
-    def reach(self, point: SafePoint) -> None:
-        self._at_point = (
-            dict(self._live()) | self._waiting if (self._results or self._waiting) and point.inside_epoch else {}
-        )
+    def keep(self, work: Work) -> None:
+        if not self.phases.past_safe_point:  # as late as this, because `on_train_batch_end` logs too
+            self._at_point = self._now()
+
+    def _now(self) -> dict[str, _Sum]:
+        return dict(self._live()) | self._waiting if self._results or self._waiting else {}
 
     def _live(self) -> Iterator[tuple[str, _Sum]]:
         for key, metric in self._results.items():
@@ -78,7 +82,8 @@ class Sums(Part):
                 yield key, _Sum(metric.meta, {name: getattr(metric, name) for name in own})
 
     def record(self, state: RunState) -> None:
-        state.sums = [{key: each.saved() for key, each in self._at_point.items()}]
+        sums = self._at_point if self.phases.past_safe_point else self._now()
+        state.sums = [{key: each.saved() for key, each in sums.items()} if state.point.inside_epoch else {}]
 
     def rewind(self, loaded: Loaded) -> None:
         if not loaded.state.sums:
@@ -101,7 +106,8 @@ class Sums(Part):
             attribute, nothing = saved.options["metric_attribute"], torch.zeros((), device=strategy.root_device)
             results.pop(key, None)
             value: Any = nothing if attribute is None else self.module.get_submodule(attribute)
-            results.log(value=value, batch_size=1, sync_dist_fn=strategy.reduce, **saved.options)
+            options = saved.options | {"sync_dist_group": group.of_ranks(saved.options.get("sync_dist_group"))}
+            results.log(value=value, batch_size=1, sync_dist_fn=strategy.reduce, **options)
             if attribute is None:
                 saved.put_into(results[key], strategy.root_device)
         yield
