@@ -46,7 +46,8 @@ def take_batches(column: Any, block: Iterable[Indices]) -> Iterator[Any]:
         if column.dtype in _SIGNED:
             return (batch.view(column.dtype) for batch in take_batches(column.view(_SIGNED[column.dtype]), block))
         rows = map(torch.from_numpy, block)
-        return map(column.index_select, repeat(0), rows if column.is_cpu else (at.to(column.device) for at in rows))
+        moved = (at.to(column.device, non_blocking=column.is_cuda) for at in rows)  # or the host would wait
+        return map(column.index_select, repeat(0), rows if column.is_cpu else moved)
     if isinstance(column, list | tuple):
         return ([column[row] for row in rows.tolist()] for rows in block)
     return map(np.asarray(column).take, block, repeat(0))

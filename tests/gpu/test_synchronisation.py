@@ -64,5 +64,15 @@ def test_no_step_gains_a_synchronisation(options):
     assert waits_per_step(Model(), Resumable(), **options) == waits_per_step(Model(), Plain(), **options)
 
 
+class OnDevice(Plain):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(torch.randn(160, 4, device="cuda")), 4, shuffle=True)
+
+
+def test_nor_does_one_on_data_that_lies_on_the_device():
+    resumable = type("Resumable", (ResumableMixin, OnDevice), {})
+    assert waits_per_step(Model(), resumable()) == waits_per_step(Model(), OnDevice())
+
+
 def test_a_synchronisation_would_be_counted():
     assert waits_per_step(Model(waits=True), Plain())[5] == waits_per_step(Model(), Plain())[5] + 1
