@@ -15,6 +15,7 @@ KEY = "lsamplers"
 _UNSEALED = ("loaders", "per_rank", "tensors")  # the first two have seals of their own
 _ENVELOPE = ("version", "seal", "tensor_names", "rank_counts")
 _BY_RANK = {"by_rank": True}
+_IF_DIFFERENT = {"by_rank": True, "is_mostly_equal": True}  # empty unless the ranks differ
 Tensors = dict[str, torch.Tensor]
 
 
@@ -83,6 +84,10 @@ class RunState:
     build_generators: list[State] = field(default_factory=list, metadata=_BY_RANK)
     own_buffers: list[Tensors] = field(default_factory=list, metadata=_BY_RANK)
     cursors: dict[str, State] = field(default_factory=dict)
+    own_cursors: list[dict[str, State]] = field(default_factory=list, metadata=_IF_DIFFERENT)
+    own_states: list[State] = field(default_factory=list, metadata=_IF_DIFFERENT)
+    replicas: list[str] = field(default_factory=list, metadata=_IF_DIFFERENT)
+    hook_states: str | None = None
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
     annealed: dict[str, list[float]] = field(default_factory=dict)
     saved_step: list[str] = field(default_factory=list)
@@ -98,7 +103,8 @@ class RunState:
     loader_epochs: list[int | None] = field(default_factory=lambda: [None, None])
 
 
-BY_RANK = [entry.name for entry in fields(RunState) if entry.metadata == _BY_RANK]
+BY_RANK = [entry.name for entry in fields(RunState) if entry.metadata]
+IF_DIFFERENT = [entry.name for entry in fields(RunState) if entry.metadata == _IF_DIFFERENT]
 
 
 def write(checkpoint: State, state: RunState) -> None:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from lsamplers.trainer.adapter import names
-from lsamplers.trainer.adapter.package import Trainer, shards_parameters
+from lsamplers.trainer.adapter.package import Trainer, shards_optimizers, shards_parameters
 from lsamplers.trainer.adapter.patches import Patches
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
@@ -31,10 +31,9 @@ def forbid_saving(trainer: Trainer, patches: Patches, reason: str) -> None:
 
 
 def go_on_alone(trainer: Trainer, patches: Patches) -> None:
-    if shards_parameters(trainer):
-        forbid_saving(
-            trainer, patches, "a sharded model is saved by all ranks together, and they did not fail together"
-        )
+    if shards_parameters(trainer) or shards_optimizers(trainer):
+        reason = "a sharded model or optimizer is saved by all ranks together, and they did not fail together"
+        forbid_saving(trainer, patches, reason)
     else:
         _leave_out_collectives(trainer, patches)
 

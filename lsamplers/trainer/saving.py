@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from lsamplers.core import group
-from lsamplers.core.stored import State
+from lsamplers.core.stored import State, digest
 from lsamplers.loading.state import by_data_rank
-from lsamplers.trainer.checkpoint import BY_RANK, RunState, SafePoint
+from lsamplers.trainer.checkpoint import BY_RANK, IF_DIFFERENT, RunState, SafePoint
 from lsamplers.trainer.data.feeds import Feeds
 
 _PATIENCE = 4  # seconds
@@ -35,6 +35,7 @@ class Saving:
         self._is_collective = False  # every rank is saving
         self._last_reports: list[Any] | None = None  # from the run's end; empty if the others did not come
         self._are_in_step = True
+        self._differed = False  # the ranks, in what is mostly equal, when they last saved together
 
     def on_all_ranks(self, save: Callable[[], None]) -> None:
         outer, self._is_collective = self._is_collective, True
@@ -65,17 +66,19 @@ class Saving:
         if reports is None and self._is_collective:
             reports = group.gather(own)
         if not reports or any(report is None or _place(report.point) != _place(own.point) for report in reports):
-            return self._alone(replace(state))
+            return self._alone(replace(state, **{name: [] for name in IF_DIFFERENT}))  # type: ignore[arg-type]
         if len(reports) == 1:
             return state
         entries = {name: [each for report in reports for each in report.entries[name]] for name in BY_RANK}
+        entries |= {name: [] for name in IF_DIFFERENT if len(set(map(digest, entries[name]))) == 1}
+        self._differed = any(entries[name] for name in IF_DIFFERENT)
         per_rank = {name: by_data_rank([report.loaders[name] for report in reports]) for name in own.loaders}
         inexact = state.inexact or next((report.inexact for report in reports if report.inexact), None)
         return replace(state, **entries, per_rank=per_rank, inexact=inexact)  # type: ignore[arg-type]
 
     def _alone(self, state: RunState) -> RunState:
         problem = self._feeds.add_other_ranks(state)
-        if any(any(getattr(state, name)) for name in BY_RANK):
+        if self._differed or any(any(getattr(state, name)) for name in BY_RANK):
             problem = problem or "one rank saved alone, without the metrics and other state that each rank has"
         state.inexact = state.inexact or problem
         return state

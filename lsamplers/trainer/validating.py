@@ -9,6 +9,7 @@ from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import Owed
 from lsamplers.trainer.parts.averages import VALIDATION_HOOKS, Averages, may_swap
 from lsamplers.trainer.parts.base import Work
+from lsamplers.trainer.parts.model.unsaved_buffers import UnsavedBuffers
 from lsamplers.trainer.phases import Phase, Phases
 from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import Tracker
@@ -79,6 +80,13 @@ class Validations:
                 self.tracker.begin(Work(phase, VALIDATION_HOOKS, swaps_weights=may_swap(self.trainer)))
             self._seed("validation start", counters.batches_done(self.trainer))
 
+    def sit_out(self) -> None:
+        """On a rank without validation data, where Lightning calls no hook. The others may have some."""
+        if self._signals.heartbeat.is_shared and self._phases.now is not Phase.TRIAL:
+            self.started()
+            self._signals.wait_for_others()
+            self.finished()
+
     def before_batch(self, loader: int) -> None:
         if self._running is not None:
             self._running.loader = loader
@@ -116,6 +124,7 @@ class Validations:
         if tracker is not None:
             tracker.part(Averages).validation_finished()
             if running.left is Phase.SAFE:
+                tracker.part(UnsavedBuffers).after_validation()
                 tracker.keep_work()
                 if self._owes(Owed.VALIDATION):
                     tracker.now_owes(Owed.STEP_END)

@@ -53,8 +53,10 @@ def has_regrouped(wrapper: Any) -> bool:
 
 
 def awaits_second_step(wrapper: Any) -> bool:
-    """A static graph's order is not known after its first. Ask only where there is no order."""
-    return bool(wrapper.static_graph and getattr(wrapper, "_static_graph_delay_allreduce_enqueued", True))
+    """After its first, the order is not known with a static graph or sparse gradients. Ask only where there is none."""
+    return has_regrouped(wrapper) or bool(
+        wrapper.static_graph and getattr(wrapper, "_static_graph_delay_allreduce_enqueued", True)
+    )
 
 
 def settled_order(wrapper: Any) -> list[str] | None:
@@ -64,9 +66,15 @@ def settled_order(wrapper: Any) -> list[str] | None:
     if not has_regrouped(wrapper):
         return None
     name_of = {id(parameter): name for name, parameter in wrapper.module.named_parameters()}
-    return [
-        name_of[id(each)] for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()
-    ]
+    try:
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError:  # a sparse bucket has no tensor until its next gradient
+        return None
+    return [name_of[id(each)] for bucket in buckets for each in bucket.parameters()]
+
+
+def hook_states(wrapper: Any) -> list[object]:
+    return [state for _, state in getattr(wrapper, "_comm_hooks", ()) if state is not None]
 
 
 def regroup_when_wrapped(trainer: Trainer, saved_order: Callable[[], list[str] | None], patches: Patches) -> None:

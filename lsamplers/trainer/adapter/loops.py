@@ -147,6 +147,12 @@ class _EvaluationLoop(Grafted, EvaluationLoop):
         if run is not None and (new := names.combined_loader(self)) is not old:
             new.flattened = [run.data.seeded_for_validation(loader) for loader in new.flattened]
 
+    def run(self) -> Any:
+        results = super().run()
+        if self.lsamplers_run is not None and self.skip:
+            self.lsamplers_run.validations.sit_out()
+        return results
+
     def _store_dataloader_outputs(self) -> None:
         if self.lsamplers_run is not None:
             self.lsamplers_run.validations.after_loader()

@@ -74,3 +74,8 @@ def saves_on_exception(trainer: Trainer) -> bool:
 
 def shards_parameters(trainer: Trainer) -> bool:
     return is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+
+
+def shards_optimizers(trainer: Trainer) -> bool:
+    """As ZeroRedundancyOptimizer does, whose state takes a collective."""
+    return any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)

@@ -4,7 +4,6 @@ from lsamplers.trainer.parts.averages import Averages
 from lsamplers.trainer.parts.base import Part
 from lsamplers.trainer.parts.callback_states import CallbackStates
 from lsamplers.trainer.parts.datamodule_state import DataModuleState
-from lsamplers.trainer.parts.ddp_buckets import DdpBuckets
 from lsamplers.trainer.parts.early_stopping import EarlyStops
 from lsamplers.trainer.parts.generators import Generators
 from lsamplers.trainer.parts.inner_optimizers import InnerOptimizers
@@ -23,6 +22,9 @@ from lsamplers.trainer.parts.notices import DeepSpeedWindow, Platform, Pruning, 
 from lsamplers.trainer.parts.optimization import Optimization
 from lsamplers.trainer.parts.own_entries import OwnEntries
 from lsamplers.trainer.parts.own_numbers import OwnNumbers
+from lsamplers.trainer.parts.ranks.ddp_buckets import DdpBuckets
+from lsamplers.trainer.parts.ranks.own_states import OwnStates
+from lsamplers.trainer.parts.ranks.replicas import Replicas
 from lsamplers.trainer.parts.schedules import Schedules
 from lsamplers.trainer.parts.sums import Sums
 
@@ -44,12 +46,14 @@ PARTS: list[type[Part]] = [
     InnerOptimizers,
     ExtraState,
     FrozenLayers,
-    EarlyStops,
     CallbackMetrics,
+    OwnStates,
+    EarlyStops,
     Sums,
     MetricObjects,
     ModelCheckpoints,
     DdpBuckets,
+    Replicas,
     Schedules,
     Platform,
     Pruning,

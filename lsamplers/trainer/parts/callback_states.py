@@ -1,5 +1,6 @@
 """The states of callbacks, as they were before a step or a round of their hooks."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -31,7 +32,7 @@ class _Unwieldy:
         self._pairs: list[tuple[Any, Any]] = []  # compared only for a checkpoint, so that no step waits for a device
 
     def look(self) -> Any:
-        return _few_values(self.callback.state_dict())
+        return few_values(self.callback.state_dict())
 
     def follow_window(self) -> None:
         if self.before is not None:
@@ -71,7 +72,7 @@ class CallbackStates(Part):
 
     def _begin_window(self, work: Work) -> None:
         for callback in self._stepping:
-            if not _is_small(state := callback.state_dict()):
+            if not is_small(state := callback.state_dict()):
                 self._stepping = [each for each in self._stepping if each is not callback]
                 self._unwieldy.append(_Unwieldy(callback))
                 self._windows = 0
@@ -89,6 +90,9 @@ class CallbackStates(Part):
     def finish(self) -> None:
         for _, kept in self._kept.values():
             kept.settle()
+
+    def kept_state(self, callback: object) -> State | None:
+        return self._kept[id(callback)][1].state() if id(callback) in self._kept else None
 
     def _lost(self) -> list[Callback]:
         return [callback for callback, kept in self._kept.values() if kept.is_lost()]
@@ -111,7 +115,7 @@ def _loss_of(callbacks: list[Callback]) -> str | None:
     return loss_of(f"the callback {type(callbacks[0]).__name__}") if callbacks else None
 
 
-def _is_small(state: State) -> bool:
+def is_small(state: State) -> bool:
     values = [*state.values()]
     for value in values:
         values += (
@@ -124,13 +128,13 @@ def _is_small(state: State) -> bool:
     return True
 
 
-def _few_values(value: Any, depth: int = 3) -> Any:
+def few_values(value: Any, of_tensor: Callable[[torch.Tensor], Any] = trace, depth: int = 3) -> Any:
     """Of plain data alone, since reading anything else may run its code."""
     if isinstance(value, torch.Tensor):
-        return trace(value)
+        return of_tensor(value)
     if isinstance(value, (*SCALARS, np.ndarray)):
         return glimpse(value, _GLIMPSED)
     if not depth or not isinstance(value, dict | list | tuple):
         return None
     items = islice(value.values() if isinstance(value, dict) else value, 0, None, len(value) // _GLIMPSED | 1)
-    return [len(value), *(_few_values(item, depth - 1) for item in items)]
+    return [len(value), *(few_values(item, of_tensor, depth - 1) for item in items)]

@@ -2,6 +2,7 @@
 
 from lsamplers.core.stored import State, digest
 from lsamplers.core.tensors import copied, copied_to, sample_of
+from lsamplers.trainer.adapter.package import shards_optimizers
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.parts.model.parameters import is_worth_copying
@@ -20,11 +21,15 @@ class Optimization(Part):
         if self._schedules is None:
             schedulers = [copied(config.scheduler.state_dict()) for config in self.trainer.lr_scheduler_configs]
             self._schedules = schedulers, [list(map(_settings, each.param_groups)) for each in optimizers]
-        is_local = not any(hasattr(each, "consolidate_state_dict") for each in optimizers)
+        is_local = not shards_optimizers(self.trainer)
         if self._optimizers is None and is_local and work.is_sure_to_be_undone and is_worth_copying(self.trainer, work):
             self._optimizers = [copied_to("cpu", each.state_dict()) for each in optimizers]
         elif self._optimizers is None and work.is_sure_to_be_undone:
             self._sample = self._sample or self._sample_states()
+
+    def kept_state(self, scheduler: object) -> State | None:
+        pairs = zip(self.trainer.lr_scheduler_configs, self._schedules[0] if self._schedules else (), strict=False)
+        return next((state for config, state in pairs if config.scheduler is scheduler), None)
 
     def _sample_states(self) -> str:
         states = (state for optimizer in self.trainer.optimizers for state in getattr(optimizer, "state", {}).values())

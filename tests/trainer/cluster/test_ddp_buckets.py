@@ -17,11 +17,21 @@ class Compressing(Net):
         self.trainer.strategy.model.register_comm_hook(None, fp16_compress_hook)
 
 
+class Sparse(Net):
+    def __init__(self):
+        super().__init__(momentum=0)
+        self.table = torch.nn.Embedding(5, 4, sparse=True)
+
+    def loss(self, batch):
+        return super().loss({**batch, "x": batch["x"] + self.table(batch["index"] % 5)})
+
+
 SMALL = {"bucket_cap_mb": 0.0001}
 CASES = {
     "default": ({}, (1, 5)),
     "accumulation": ({"accumulate_grad_batches": 2}, (1, 2)),
     "static_graph": ({"wrapper": {"static_graph": True}}, (2,)),
+    "sparse": ({"model": Sparse}, (2,)),
     "manual": ({"model": partial(Net, manual=1)}, (1,)),
     "comm_hook": ({"model": Compressing, "wrapper": SMALL}, (1,)),
     "bucket_view": ({"wrapper": {"gradient_as_bucket_view": True, **SMALL}}, (1,)),
@@ -50,6 +60,18 @@ def resumes():
 @pytest.mark.parametrize("world", [3, pytest.param(4, marks=pytest.mark.slow)])
 def test_default_ddp_is_bit_exact_from_the_first_step_on(world):
     on_ranks(world, resumes)
+
+
+def sparse_after_one_step():
+    stopped(1, model=Sparse)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(resume="saved.ckpt", model=Sparse)
+    return sum("order of DDP's gradient buckets" in str(each.message) for each in caught)
+
+
+def test_sparse_gradients_hide_the_order_after_the_first_step_which_warns():
+    assert on_ranks(3, sparse_after_one_step) == [1, 0, 0]
 
 
 def without_a_private_name():

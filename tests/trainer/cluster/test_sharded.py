@@ -18,7 +18,8 @@ from tests.support.sharding import needs_fully_shard, parallelize
 class Wide(Net):
     def __init__(self, **options):
         super().__init__(**options)
-        self.layers = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2), nn.Linear(2, 1))
+        noisy = nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Dropout(0.3))  # each rank has its own statistics
+        self.layers = nn.Sequential(noisy, nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2), nn.Linear(2, 1))
 
     def on_train_batch_end(self, *_):
         self.visit("batch_end")

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lsamplers.core import group
 from lsamplers.core.objects import SCALARS
 from lsamplers.core.tensors import SMALL, is_plain
 from lsamplers.trainer.adapter.package import is_a
 from lsamplers.trainer.checkpoint import RunState
-from lsamplers.trainer.parts.base import LateLoaded, Work
+from lsamplers.trainer.parts.base import LateLoaded, Work, of_this_rank
 
 _NUMBERS = {bool, int, float}
 
@@ -75,13 +76,14 @@ class Cursors(LateLoaded[dict[str, dict[str, Any]]]):
                 state.cursors[path] = {name: _stored(each) for name, each in made.items()} | numbers
             else:
                 del state.cursors[path]
+        state.own_cursors = [state.cursors] if group.process_count() > 1 else []
 
     def _made_objects(self, path: str) -> dict[str, Any]:
         first, table = self._first[path], self._layers[path]
         return {name: now for name, now in table.items() if not isinstance(now, SCALARS) and now is not first.get(name)}
 
     def _select(self, state: RunState) -> dict[str, dict[str, Any]]:
-        return state.cursors
+        return of_this_rank(state.own_cursors, state.cursors)
 
     def _put(self, saved: dict[str, dict[str, Any]]) -> None:
         for path in saved.keys() & self._layers.keys():

@@ -18,13 +18,15 @@ class DdpBuckets(Part):
 
     def reach(self, point: SafePoint) -> None:
         if self._is_awaited and (point.owed is Owed.VALIDATION or ddp.has_regrouped(self._wrapper)):
-            self._order = ddp.settled_order(self._wrapper)
-            self._is_awaited = self._order is None
+            order = ddp.settled_order(self._wrapper)
+            self._order, self._is_awaited = order or self._order, order is None
 
     def record(self, state: RunState) -> None:
         state.bucket_order = self._order
 
     def load(self, loaded: Loaded) -> str | None:
+        if ddp.has_regrouped(self._wrapper):
+            self._order = loaded.state.bucket_order
         if loaded.state.point.global_step and ddp.order_matters(self._wrapper) and not ddp.has_regrouped(self._wrapper):
             is_elastic = loaded.state.ranks not in (0, self.trainer.world_size)
             return None if is_elastic or not loaded.from_file else ddp.ORDER_IS_LOST

@@ -1,0 +1,1 @@
+"""Parts that exist only where there are several ranks."""
