@@ -28,6 +28,7 @@ class Attributes:
         self._root, self._avoid = root, avoid
         self._first: dict[str, tuple[str | None, Any]] | None = None  # each value's stamp, and the value
         self._changed: set[str] = set()
+        self._moved: set[str] = set()  # names for other objects, also where they are back at their first
         self._follows_all = False
         self._too_large: str | None = None
         self._unsearched: str | None = None  # a container with state beyond the search's limits
@@ -111,6 +112,7 @@ class Attributes:
         self._open_iterator = kept_iterator(self._root)
         pointers, room, generators = self._pointers(slots), MOST_VALUES, set()
         saved: State = {path + _POINTER: {"place": place} for path, place in pointers.items() if place}
+        self._moved |= {path for path, place in pointers.items() if place}
         # Through a name whose object has no other place, a load would hit the object that it named first.
         astray = tuple(path + end for path, place in pointers.items() if not place for end in ".[")
         # A flag or a generator may say that such an object is there, which after a resume it is not.
@@ -142,7 +144,15 @@ class Attributes:
     def _pointers(self, slots: list[tuple[Slot, str | None]]) -> dict[str, str | None]:
         """The names that were moved to another object, each with a fixed place of that object if it has one."""
         objects = [slot for slot, stamped in slots if stamped is NOT_PLAIN and self._first is not None]
-        moved = {at.path: at for at in objects if at.path[-1] != "]" and at.value is not self._first_value(at)}
+        shuffled = {
+            id(at.value) for at in objects if at.path[-1] == "]" and _is_another(self._first_value(at), at.value)
+        }
+        names = [slot for slot in objects if slot.path[-1] != "]"]
+        # A list's new order is saved as its items' values, and this item's are found only through the name.
+        through = {at.path for at in names if id(at.value) in shuffled}
+        self._moved |= through
+        self._changed |= {slot.path for slot, stamped in slots if slot.parent in through and stamped is not NOT_PLAIN}
+        moved = {at.path: at for at in names if at.value is not self._first_value(at) or at.path in self._moved}
         homes = {id(at.value): at.path for at in objects if at.path not in moved and at.parent not in moved}
         return {
             path: homes.get(id(slot.value))
@@ -182,6 +192,7 @@ class Attributes:
     def _point(self, pointers: Mapping[str, str]) -> dict[str, Slot]:
         """Move those names first, so that each path leads where it did. Returns the slots as they then are."""
         slots = {slot.path: slot for slot in walk(self._root, self._avoid, wide=True)}
+        self._moved |= pointers.keys()
         for path, place in pointers.items():
             parent, _, name = path.rpartition(".")
             slot = slots.get(path) or self._new_slot(path, {"parent": parent, "key": pack(name)}, slots)

@@ -238,7 +238,23 @@ class TakesTurns(IterableDataset):
 @pytest.mark.parametrize("begins_with_one", [False, True])
 @pytest.mark.parametrize("passes_on", [False, True])
 def test_a_second_name_for_a_source_comes_back_with_that_sources_state(begins_with_one, passes_on):
-    assert_resumes((6, 8, 14), data=with_loader(lambda _: DataLoader(TakesTurns(begins_with_one, passes_on), 4)))
+    data = with_loader(lambda _: DataLoader(TakesTurns(begins_with_one, passes_on), 4))
+    assert_resumes((6, 8, 18), data=data, max_epochs=4)
+
+
+class ShufflesItsSources(TakesTurns):
+    def __init__(self, seed):
+        super().__init__(True, False)
+        self.random = random.Random(seed)
+
+    def __iter__(self):
+        self.random.shuffle(self.sources)
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_so_it_does_where_the_sources_are_shuffled(seed):
+    assert_resumes((6, 14), data=with_loader(lambda _: DataLoader(ShufflesItsSources(seed), 4)))
 
 
 class GoesOn(IterableDataset):
