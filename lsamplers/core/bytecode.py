@@ -7,6 +7,8 @@ from inspect import unwrap
 from types import CodeType, FunctionType
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_VALUE")  # a statement, or its condition
+_LOGGING = {"log", "log_dict", "log_metrics", "add_scalar", "info", "debug", "print"}
 
 
 def _codes(member: object) -> list[CodeType]:
@@ -21,16 +23,16 @@ def _codes(member: object) -> list[CodeType]:
 
 @lru_cache(maxsize=4096)
 def _read_by(code: CodeType) -> frozenset[str]:
-    """Not where a line only updates an attribute, as a tally does."""
-    read, in_line, lines = set[str](), set[str](), dict(dis.findlinestarts(code))
+    """Not where a statement only updates an attribute, as a tally does, or only logs it."""
+    read, in_statement = set[str](), set[str]()
     for each in dis.get_instructions(code):
-        if each.offset in lines:
-            read, in_line = read | in_line, set()
-        if each.opname in _LOADS:
-            in_line.add(each.argval)
-        elif each.opname == "STORE_ATTR":
-            in_line.discard(each.argval)
-    return frozenset(read | in_line)
+        if each.opname in _LOADS or (each.opname == "LOAD_GLOBAL" and each.argval == "print"):
+            in_statement.add(each.argval)
+        elif each.opname.startswith(_ENDS):
+            is_logging = each.opname == "POP_TOP" and not in_statement.isdisjoint(_LOGGING)
+            read |= set() if is_logging else in_statement - {each.argval if each.opname == "STORE_ATTR" else None}
+            in_statement = set()
+    return frozenset(read | in_statement)
 
 
 def names_read(kinds: set[type], methods: Iterable[str]) -> set[str]:

@@ -25,7 +25,10 @@ class Weighted(Net):
 
     def loss(self, batch):
         loss, indices = super().loss(batch)
-        self.total += len(indices)
+        self.total = self.total + len(
+            indices,
+        )
+        self.log("total", self.total / 2, batch_size=1)
         return loss * (self.weight + self.ramp) * self.decay * self.hparams.gain / 2, indices
 
 
@@ -57,6 +60,14 @@ def warm_up(model):
 def average_with_a_computed_momentum(model):
     model.momentum = 1 - 1 / (2 + model.global_step)
     model.average *= model.momentum
+
+
+class NotesLowest(Weighted):
+    lowest = math.inf
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx < self.lowest:
+            self.lowest = float(batch_idx)
 
 
 def replace_dropout(model):
@@ -111,6 +122,7 @@ KEPT = {
     "after the step": hooked("on_train_batch_end", average_with_a_computed_momentum),
     "at random": hooked(BATCH, lambda m: setattr(m, "ramp", random.choice([0.25, 0.5, 0.75]))),
     "saved": hooked(END, halve_dropout, Saving),
+    "the lowest so far": NotesLowest,
     "only a record": hooked(END, lambda m: scale(m, "best", 0.5)),
     "another in validation": SharpWhenValidating,
 }

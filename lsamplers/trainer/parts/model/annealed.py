@@ -19,6 +19,7 @@ _IN_A_STEP = (
     *("on_before_batch_transfer", "on_after_batch_transfer", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
 )
+_RECORD = 1e30  # nothing is annealed from there, but a lowest loss begins so
 Courses = dict[str, list[float]]  # a float's first and latest value, or neither once it has gone both ways
 
 
@@ -66,7 +67,7 @@ class Annealed(Part):
         courses = dict(self._courses)
         for path, now in self._numbers().items():
             if path not in courses:
-                courses[path] = [float(now)] * 2
+                courses[path] = [float(now)] * 2 if abs(now) < _RECORD else []
             elif (type(now) is not int or self._resumed_at is not None) and courses[path] and now != courses[path][1]:
                 first, latest = courses[path]
                 courses[path] = [] if (float(now) - latest) * (latest - first) < 0 else [first, float(now)]
