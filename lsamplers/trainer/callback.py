@@ -68,7 +68,7 @@ class ExactResume(Controls, AnyCallback):
         if trainer.state.fn != "fit":
             return
         if run := self._running(trainer):
-            run.failed()
+            run.failed(exception)
             return
         is_wanted = isinstance(trainer.datamodule, Controls) or self._is_launching or not self._needs_mixin
         if is_wanted and not any(each._running(trainer) for each in _all_of(trainer)):

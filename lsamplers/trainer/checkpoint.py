@@ -80,6 +80,7 @@ class RunState:
     metrics: Tensors = field(default_factory=dict)
     sums: list[dict[str, State]] = field(default_factory=list, metadata=_BY_RANK)
     metric_objects: list[dict[str, State]] = field(default_factory=list, metadata=_BY_RANK)
+    owed_resets: list[str] = field(default_factory=list)
     generators: list[State] = field(default_factory=list, metadata=_BY_RANK)
     build_generators: list[State] = field(default_factory=list, metadata=_BY_RANK)
     own_buffers: list[Tensors] = field(default_factory=list, metadata=_BY_RANK)

@@ -121,8 +121,9 @@ class Checkpointing:
 
     # Saving
 
-    def failed(self) -> None:
+    def failed(self, error: BaseException) -> None:
         self.phases.enter(Phase.FAILED)
+        self.hooks.failed(error)
         if self.validations.tracker is None:
             failure.forbid_saving(self.trainer, self._patches, failure.TOO_EARLY)
             return
@@ -139,8 +140,9 @@ class Checkpointing:
         if self.is_training:
             self.hooks.run_callbacks(round_counts=not self.phases.past_safe_point)
         # After an exception the other ranks are elsewhere, and a hook that logs might wait for them.
-        if self.phases.now is not Phase.FAILED or group.process_count() == 1:
-            self.hooks.run_module(lightning_will_call=self.phases.now not in OVER)
+        may_run_hooks = self.phases.now is not Phase.FAILED or group.process_count() == 1
+        if may_run_hooks and self.hooks.finish_batch(lightning_will_call=self.phases.now not in OVER):
+            self.tracker.record_again()
         dumped = dump()
         if "lr_schedulers" in dumped:  # and not only the weights
             if self._reading is not None:
@@ -172,5 +174,5 @@ class Checkpointing:
         state.data_seeds, state.step_seeds = self.data.seeds.data, self.data.seeds.steps
         state.build_generators = [self.data.generators.drawn]
         if self.hooks.owes_batch_end():
-            state.inexact = "the LightningModule's on_train_batch_end had not run for the last step"
+            state.inexact = "the LightningModule's or a callback's on_train_batch_end had not run for the last step"
         return state

@@ -178,6 +178,11 @@ class Run(Checkpointing):
         if self.phases.now is Phase.SAFE:
             self.signals.act()
 
+    def epoch_cut_short(self) -> None:
+        """Where `on_train_batch_start` has returned -1, Lightning has stepped the schedulers as for a last batch."""
+        if counters.ended_with_batch_left_out(self.trainer) and self.tracker.part(Parameters).step_is_whole():
+            self.tracker.reach(Owed.NEXT_BATCH, combined.fetch_of_last_batch(self.trainer))
+
     def after_step(self) -> None:
         self.tracker.now_owes(Owed.NEXT_BATCH)
 

@@ -138,6 +138,10 @@ class Tracker:
             part.record(state)
         return state
 
+    def record_again(self) -> None:
+        """After a failure, hooks that it had cut off have run."""
+        self._recorded = self._recorded and self._record()
+
     def _state(self) -> RunState:
         state = replace(self._recorded or self._record(), stopped=self.phases.of_training is Phase.STOPPING)
         problems = [part.save(state) for part in self.parts]

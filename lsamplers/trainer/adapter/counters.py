@@ -57,6 +57,11 @@ def batches_processed(trainer: Trainer) -> int:
     return int(total.processed)
 
 
+def ended_with_batch_left_out(trainer: Trainer) -> bool:
+    batches = names.batch_progress(trainer)
+    return batches.is_last_batch and batches.current.ready > batches.current.completed
+
+
 def pretend_epoch(trainer: Trainer, epoch: int, patches: Patches) -> None:
     patches.replace(names.epoch_progress(trainer).current, "completed", epoch)
 

@@ -5,8 +5,10 @@ otherwise miss a step on every resume, and a second ModelCheckpoint its best mod
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from lsamplers.trainer.adapter import names
@@ -18,11 +20,17 @@ _ROUNDS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 def running(trainer: Trainer) -> Iterator[tuple[Any, str]]:
     """The callbacks from whose hooks this is called, innermost first. Lightning keeps no record of that."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if (hook := frame.f_code.co_name) in _ROUNDS:
             yield from ((each, hook) for each in trainer.callbacks if each is frame.f_locals.get("self"))
-        frame = frame.f_back
+
+
+def _called_last(error: BaseException) -> object:
+    """The callback whose hook the error came from, if one did."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next(
+        (each.f_locals.get("callback") for each in frames if each.f_code.co_name == "_call_callback_hooks"), None
+    )
 
 
 class EarlyHooks:
@@ -32,9 +40,19 @@ class EarlyHooks:
         self._batch_arguments: tuple[Any, ...] = ()
         self._patches = patches.enter_context(Patches())
         self._done: set[tuple[int, str]] = set()
+        self._missed: list[Any] = []  # callbacks whose `on_train_batch_end` an earlier one's failure has cut off
+
+    def failed(self, error: BaseException) -> None:
+        later = self._behind(_called_last(error)) if self.batch_end is not None else []
+        waiting = (each for each in later if (id(each), _ROUNDS[0]) not in self._done and overrides(each, _ROUNDS[0]))
+        self._missed = [each for each in waiting if _may_matter(each) and not is_a(each, "Checkpoint", "Timer")]
+
+    def _behind(self, callback: object) -> list[Any]:
+        return list(dropwhile(lambda each: each is not callback, self.trainer.callbacks))[1:]
 
     def owes_batch_end(self) -> bool:
-        return self.batch_end is not None and overrides(self.trainer.lightning_module, "on_train_batch_end")
+        module = self.trainer.lightning_module
+        return self.batch_end is not None and (bool(self._missed) or overrides(module, _ROUNDS[0]))
 
     def run_callbacks(self, round_counts: bool) -> None:
         """Unless the `round_counts`, a resume repeats it, and only what is already on disk matters."""
@@ -43,8 +61,7 @@ class EarlyHooks:
         if saver is None or (hook == _ROUNDS[0] and not (round_counts and arguments)):
             return
         self._batch_arguments = arguments
-        later = trainer.callbacks[[id(each) for each in trainer.callbacks].index(id(saver)) + 1 :]
-        for callback in later:
+        for callback in self._behind(saver):
             matters = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _may_matter(callback)
             follows_saver = is_a(callback, "ModelCheckpoint") and (round_counts or is_a(saver, "Checkpoint"))
             if (matters or follows_saver) and overrides(callback, hook) and (id(callback), hook) not in self._done:
@@ -53,11 +70,17 @@ class EarlyHooks:
                 )
         self._batch_arguments = ()
 
-    def run_module(self, lightning_will_call: bool) -> None:
-        if self.batch_end is not None and self.owes_batch_end():
-            arguments, self.batch_end = self.batch_end, None
-            call = partial(names.call_module_hook(lightning_module(self.trainer)), self.trainer, _ROUNDS[0], *arguments)
-            self._run(self.trainer.lightning_module, _ROUNDS[0], call, lightning_will_call)
+    def finish_batch(self, lightning_will_call: bool) -> bool:
+        """The module's `on_train_batch_end`, after any that a failure has cut off. Returns whether one was owed."""
+        if self.batch_end is None or not self.owes_batch_end():
+            return False
+        trainer, package, arguments, self.batch_end = self.trainer, lightning_module(self.trainer), self.batch_end, None
+        with Patches() as patches:
+            patches.replace(trainer, "callbacks", self._missed)
+            self._run(None, _ROUNDS[0], partial(names.call_callbacks(package), trainer, _ROUNDS[0], *arguments), False)
+        call = partial(names.call_module_hook(package), trainer, _ROUNDS[0], *arguments)
+        self._run(trainer.lightning_module, _ROUNDS[0], call, lightning_will_call)
+        return True
 
     def _run(self, owner: object, hook: str, call: Callable[[], object], lightning_will_call: bool = True) -> None:
         failure = None

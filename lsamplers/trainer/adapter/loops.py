@@ -112,7 +112,11 @@ class _EpochLoop(Grafted, EpochLoop):
             return super().advance(data_fetcher)
         if not run.before_batch():
             raise StopIteration
-        super().advance(data_fetcher)
+        try:
+            super().advance(data_fetcher)
+        except StopIteration:
+            run.epoch_cut_short()
+            raise
         return run.after_batch()
 
     def on_advance_end(self, data_fetcher: Any) -> None:

@@ -10,7 +10,7 @@ from lsamplers.core.stored import State
 from lsamplers.core.tensors import copied_to
 from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import is_a
-from lsamplers.trainer.checkpoint import RunState
+from lsamplers.trainer.checkpoint import Owed, RunState
 from lsamplers.trainer.parts.base import DATA, LateLoaded, Work, shares_of_this_rank
 
 _COUNT = names.metric_updates.path
@@ -63,8 +63,15 @@ class MetricObjects(LateLoaded[list[dict[str, State]]]):
 
     def record(self, state: RunState) -> None:
         state.metric_objects = [copied_to("cpu", self._kept if self._holds_copies else self._states({}))]
+        # Lightning resets the logged ones only after the checkpoints at the end of a validation or an epoch.
+        validation = names.evaluation_results(self.trainer.fit_loop.epoch_loop.val_loop)
+        due = [] if self._holds_copies else [each for each in validation.values() if not each.has_reset]
+        due += names.results(self.trainer).values() if state.point.owed is Owed.EPOCH_PLATEAU else ()
+        logged = {id(each.value) for each in due if not each.is_tensor}
+        state.owed_resets = [path for path, metric in self._metrics.items() if id(metric) in logged]
 
     def _select(self, state: RunState) -> list[dict[str, State]]:
+        self._owed_resets = state.owed_resets
         return shares_of_this_rank(state, state.metric_objects)
 
     def _put(self, saved: list[dict[str, State]]) -> None:
@@ -76,6 +83,8 @@ class MetricObjects(LateLoaded[list[dict[str, State]]]):
                     setattr(metric, name, value)
                 for share in shares[1:] if hasattr(metric, "merge_state") and not metric.full_state_update else ():
                     metric.merge_state(share)
+        for path in self._metrics.keys() & self._owed_resets:
+            self._metrics[path].reset()
 
 
 def _copy(metric: Any) -> State:

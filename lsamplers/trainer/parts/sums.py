@@ -25,7 +25,9 @@ class _Sum(NamedTuple):
     def saved(self) -> State:
         options = meta = self.options
         if not isinstance(meta, dict):
-            options = {name: getattr(meta, name) for name in ("fx", "name", "prog_bar", "logger", "on_step")}
+            options = {
+                name: getattr(meta, name) for name in ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch")
+            }
             options |= {"metric_attribute": meta.metric_attribute}
             options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": bool(meta.sync.should)}
             options |= {"rank_zero_only": meta.sync.rank_zero_only, "sync_dist_group": group.ranks_of(meta.sync.group)}
@@ -76,7 +78,7 @@ class Sums(Part):
 
     def _live(self) -> Iterator[tuple[str, _Sum]]:
         for key, metric in self._results.items():
-            if metric.meta.on_epoch and not metric.has_reset:
+            if (metric.meta.on_epoch or not metric.is_tensor) and not metric.has_reset:  # an object is due a reset
                 # Lightning replaces its tensors and never changes them. A torchmetrics object is a part of its own.
                 own = names.metric_defaults(metric) if metric.is_tensor else ()
                 yield key, _Sum(metric.meta, {name: getattr(metric, name) for name in own})
@@ -86,6 +88,8 @@ class Sums(Part):
         state.sums = [{key: each.saved() for key, each in sums.items()} if state.point.inside_epoch else {}]
 
     def rewind(self, loaded: Loaded) -> None:
+        if batches := loaded.state.point.batch:  # or Lightning would clear a hook's sums, as in an epoch's first
+            names.is_first_batch.set(self.trainer, batches == 1)
         if not loaded.state.sums:
             return
         self._results.reset()  # what on_train_epoch_start has just logged is in the saved sums too

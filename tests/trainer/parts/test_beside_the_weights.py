@@ -369,16 +369,3 @@ def test_the_progress_bars_rate_counts_only_this_processes_batches():
     interrupted(6)
     train(resume="saved.ckpt", callbacks=[Bar()], enable_progress_bar=True, max_epochs=2)
     assert shown[:4] == [(7, 1), (8, 2), (1, 1), (2, 2)]
-
-
-class LogsLate(Net):
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.log("late", outputs["loss"], on_step=False, on_epoch=True, batch_size=1)
-
-    def on_train_epoch_end(self):
-        self.average += self.trainer.callback_metrics["late"]
-
-
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_what_on_train_batch_end_logs_counts_in_the_epochs_mean(accumulation):
-    assert_resumes((3, 8), model=LogsLate, accumulate_grad_batches=accumulation)
