@@ -132,6 +132,7 @@ class _Once:
 
     def __init__(self, call: Callable[..., Any], owner: object, hook: str) -> None:
         self._call, self._theirs = call, getattr(owner, hook)
+        self.__wrapped__ = inspect.unwrap(self._theirs)  # by which Lightning tells whether a hook is overridden
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._call(*arguments, **keywords)

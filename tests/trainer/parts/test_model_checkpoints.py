@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.lab import Crash, L, Net, train
+from tests.support.lab import Crash, Data, L, Net, Plain, train
 from tests.support.matrix import crash, on_call
 
 
@@ -60,3 +60,21 @@ def test_a_callback_after_the_one_that_saves_misses_no_batch():
 
     whole = train(callbacks=[Saving(), Averaging()], max_epochs=1)
     assert train(callbacks=[Averaging()], resume="saved.ckpt", max_epochs=1).model.average == whole.model.average
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [{"monitor": "score", "save_last": True}, {"save_top_k": -1}],
+        [{"every_n_train_steps": 4, "save_last": True}, {"every_n_train_steps": 2}, {"monitor": "score"}],
+        [{"monitor": "score"}, {"monitor": "score", "mode": "max", "save_last": True}, {"save_top_k": -1}],
+    ],
+)
+def test_several_that_save_in_one_round_write_what_they_do_in_plain_lightning(kinds):
+    def files(data):
+        folder = Path(data.__name__)
+        savers = [L.callbacks.ModelCheckpoint(folder / str(at), **options) for at, options in enumerate(kinds)]
+        train(data, Scripted, callbacks=savers)
+        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt"))
+
+    assert files(Data) == files(Plain) != []
