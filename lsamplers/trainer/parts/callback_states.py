@@ -1,5 +1,6 @@
 """The states of callbacks, as they were before a step or a round of their hooks."""
 
+from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lsamplers.core.contents import glimpse
-from lsamplers.core.objects import SCALARS
+from lsamplers.core.objects import SCALARS, attributes_of
 from lsamplers.core.stored import State, digest
 from lsamplers.core.tensors import trace
 from lsamplers.trainer.adapter import counters
@@ -120,21 +121,24 @@ def is_small(state: State) -> bool:
     for value in values:
         values += (
             islice(value.values() if isinstance(value, dict) else value, _SMALL_STATE)
-            if isinstance(value, dict | list)
+            if isinstance(value, dict | list | tuple)
             else ()
         )
-        if len(values) > _SMALL_STATE or not isinstance(value, (*SCALARS, dict, list, torch.Tensor)):
+        if len(values) > _SMALL_STATE or not isinstance(value, (*SCALARS, dict, list, tuple, torch.Tensor)):
             return False
     return True
 
 
 def few_values(value: Any, of_tensor: Callable[[torch.Tensor], Any] = trace, depth: int = 3) -> Any:
-    """Of plain data alone, since reading anything else may run its code."""
+    """Of what is stored alone, since reading anything else may run its code."""
     if isinstance(value, torch.Tensor):
         return of_tensor(value)
     if isinstance(value, (*SCALARS, np.ndarray)):
         return glimpse(value, _GLIMPSED)
-    if not depth or not isinstance(value, dict | list | tuple):
+    if not depth:
         return None
+    if isinstance(value, set | frozenset):
+        return len(value)
+    value = value if isinstance(value, dict | list | tuple | deque) else dict(attributes_of(value))
     items = islice(value.values() if isinstance(value, dict) else value, 0, None, len(value) // _GLIMPSED | 1)
     return [len(value), *(few_values(item, of_tensor, depth - 1) for item in items)]

@@ -1,7 +1,9 @@
 """What differs between the ranks of a DDP run comes back on each, or the resume says that it has not."""
 
+import os
 import time
 import warnings
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 
@@ -100,7 +102,30 @@ class LogsOnSome(Unlogged):
         self.means.append(self.trainer.callback_metrics.get("own_epoch"))
 
 
+class Talkative(L.Callback):
+    """Its state differs by rank, and both saving and loading it take every rank."""
+
+    def __init__(self):
+        self.total = (0,)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.total = (self.total[0] + int(batch["index"].sum()),)
+
+    def state_dict(self):
+        dist.barrier()
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        dist.barrier()
+        self.total = state["total"]
+
+
 def exact_cases():
+    whole, rest = assert_exact(Saver(3), lambda: {"callbacks": [Talkative()]})
+    assert whole.trainer.callbacks[2].total == rest.trainer.callbacks[2].total
+    unpicklable = type("Counts", (L.Callback,), {"state_dict": lambda _: {"counts": defaultdict(lambda: 0)}})
+    train(callbacks=[unpicklable()], max_steps=1, **ddp())
+
     def stopping():
         return {"model": Watching, "callbacks": [L.callbacks.EarlyStopping("score", patience=3)], "max_epochs": 8}
 
@@ -141,15 +166,25 @@ class Bank(L.Callback):
         self.rows = state["rows"]
 
 
+class Recent(Bank):
+    def __init__(self):
+        self.rows = deque(maxlen=5)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.rows.append(int(batch["index"].sum()))
+
+
 def loud_cases():
-    setups = plateau(0), lambda: {"model": Compressing}, lambda: {"callbacks": [Bank()]}
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    callbacks = [lambda kind=kind: {"callbacks": [kind()]} for kind in (Bank, Recent)]
+    setups = plateau(0), lambda: {"model": Compressing}, *callbacks
     return [resumed(Saver(11), setup)[-1] for setup in setups]
 
 
 def test_weights_that_drifted_apart_a_comm_hooks_state_and_large_own_states_warn_once():
     first, second = on_ranks(2, loud_cases)
-    assert second == [[], [], []]
-    for (message,), cause in zip(first, ("drifted apart", "PowerSGD", "callback Bank"), strict=True):
+    assert second == [[]] * 4
+    for (message,), cause in zip(first, ("drifted apart", "PowerSGD", "callback Bank", "callback Recent"), strict=True):
         assert cause in message
 
 
