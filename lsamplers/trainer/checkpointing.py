@@ -8,7 +8,7 @@ from typing import Any
 from lsamplers.core import group
 from lsamplers.core.stored import State
 from lsamplers.trainer import checkpoint, failure
-from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter import counters, names
 from lsamplers.trainer.adapter.early_hooks import EarlyHooks
 from lsamplers.trainer.adapter.package import Trainer, saves_on_exception
 from lsamplers.trainer.adapter.patches import Patches
@@ -92,6 +92,8 @@ class Checkpointing:
             self._begin_resuming(Resume(self.trainer, None, from_file=True))
         elif reading is not None and reading.lacks_optimizers() and self._resume and self._resume.saved:
             self._resume.saved.inner_optimizers = {}
+        if reading is not None and self._resume and self._resume.saved:
+            counters.skip_sanity_check(self.trainer)
 
     @contextmanager
     def undoing_trial(self) -> Iterator[None]:

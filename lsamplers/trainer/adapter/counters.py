@@ -66,6 +66,11 @@ def pretend_epoch(trainer: Trainer, epoch: int, patches: Patches) -> None:
     patches.replace(names.epoch_progress(trainer).current, "completed", epoch)
 
 
+def skip_sanity_check(trainer: Trainer) -> None:
+    """As Lightning does on any resume but a finished run's. Its forward passes may change the model."""
+    names.restarting.set(trainer.fit_loop.epoch_loop.val_loop, True)
+
+
 def forget_restart(trainer: Trainer) -> None:
     """Keep Lightning out of its own restart branches."""
     inner = trainer.fit_loop.epoch_loop

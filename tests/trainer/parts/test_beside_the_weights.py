@@ -126,6 +126,16 @@ def test_what_only_the_sanity_check_changed_comes_back():
     assert_resumes((3,), model=Rotary, data=Longer, max_epochs=1)
 
 
+def test_a_finished_run_that_trains_on_has_no_second_sanity_check():
+    class Counting(Net):
+        def on_validation_start(self):
+            self.average += 1
+
+    first = train(model=Counting, max_epochs=1)
+    first.trainer.save_checkpoint("saved.ckpt")
+    assert_continues(train(model=Counting), first, train(model=Counting, resume="saved.ckpt"))
+
+
 def test_a_pointer_comes_back_beside_objects_that_the_sanity_check_made():
     class Cached(Longest):
         pointer = tables = None
