@@ -4,10 +4,19 @@ import torch
 
 from lsamplers.trainer.adapter import logged, names
 from lsamplers.trainer.checkpoint import Owed, RunState
-from lsamplers.trainer.parts.base import Loaded, Part
+from lsamplers.trainer.parts.base import Loaded, Part, Work
 
 
 class CallbackMetrics(Part):
+    follows_steps = False
+
+    def keep(self, work: Work) -> None:
+        if work.runs_twice:
+            self._before_hooks = dict(names.callback_metrics(self.trainer))
+
+    def rewind(self, loaded: Loaded) -> None:
+        names.callback_metrics(self.trainer).update(self._before_hooks)
+
     def record(self, state: RunState) -> None:
         """`trainer.callback_metrics` may start a collective, which is only risked where a scheduler needs it."""
         trainer, metrics = self.trainer, dict(names.callback_metrics(self.trainer))

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 from tests.support.crashes import CRASH_WARNINGS
-from tests.support.lab import Crash, L, Net, Saver, assert_continues, assert_resumes, train
+from tests.support.lab import Crash, L, Net, Saver, assert_continues, assert_resumes, interrupted, train
 from tests.support.matrix import CrashAfterSaving, crash, on_call, save
 
 pytestmark = CRASH_WARNINGS
@@ -128,3 +128,13 @@ def test_an_epoch_that_a_hook_ends_steps_its_scheduler_once(interval, accumulati
     model, options = partial(EndsEarly, scheduler), {"accumulate_grad_batches": accumulation}
     first = train(model=partial(model, at={"epoch_end": on_call(2, save)}), raises=Crash, **options)
     assert_continues(train(model=model, **options), first, train(model=model, resume="saved.ckpt", **options))
+
+
+def test_what_a_start_hook_logs_a_second_time_is_not_kept():
+    class Reporting(Net):
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            self.trainer.callback_metrics["began_at"] = torch.tensor(self.global_step)  # as LearningRateMonitor does
+
+    interrupted(11, model=Reporting)
+    assert train(model=Reporting, resume="saved.ckpt", max_epochs=2).trainer.callback_metrics["began_at"] == 8
