@@ -138,6 +138,13 @@ class Checkpointing:
             return True
         return self.saving.meet_after_failure(self._own_state())
 
+    def write_file(self, path: str, save: Callable[[], None]) -> None:
+        self.hooks.writing.append(path)
+        try:
+            self.saving.on_all_ranks(save)
+        finally:
+            self.hooks.writing.pop()
+
     def dump_checkpoint(self, dump: Callable[[], State]) -> State:
         if self.is_training:
             self.hooks.run_callbacks(round_counts=not self.phases.past_safe_point)
@@ -174,6 +181,7 @@ class Checkpointing:
             return None
         state = self.tracker.state()
         state.data_seeds, state.step_seeds = self.data.seeds.data, self.data.seeds.steps
+        state.unwritten = self.hooks.writing[:-1]
         state.build_generators = [self.data.generators.drawn]
         if self.hooks.owes_batch_end():
             state.inexact = "the LightningModule's or a callback's on_train_batch_end had not run for the last step"

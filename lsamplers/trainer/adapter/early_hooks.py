@@ -11,7 +11,7 @@ from functools import partial
 from itertools import dropwhile
 from typing import Any
 
-from lsamplers.trainer.adapter import names
+from lsamplers.trainer.adapter import claimed_files, names
 from lsamplers.trainer.adapter.package import Trainer, is_a, lightning_module, overrides
 from lsamplers.trainer.adapter.patches import Patches
 
@@ -37,6 +37,7 @@ class EarlyHooks:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self.trainer = trainer
         self.batch_end: tuple[Any, ...] | None = None  # its arguments, until the LightningModule's hook is called
+        self.writing: list[str] = []  # the paths of the saves that are under way, each inside the one before
         self._batch_arguments: tuple[Any, ...] = ()
         self._patches = patches.enter_context(Patches())
         self._done: set[tuple[int, str]] = set()
@@ -61,6 +62,14 @@ class EarlyHooks:
         if saver is None or (hook == _ROUNDS[0] and not (round_counts and arguments)):
             return
         self._batch_arguments = arguments
+        with Patches() as patches:
+            for callback in self._behind(saver):
+                claimed_files.keep_clear(trainer, callback, saver, self.writing, patches)
+            self._run_behind(saver, hook, arguments, round_counts)
+        self._batch_arguments = ()
+
+    def _run_behind(self, saver: object, hook: str, arguments: tuple[Any, ...], round_counts: bool) -> None:
+        trainer = self.trainer
         for callback in self._behind(saver):
             matters = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _may_matter(callback)
             follows_saver = is_a(callback, "ModelCheckpoint") and (round_counts or is_a(saver, "Checkpoint"))
@@ -68,7 +77,6 @@ class EarlyHooks:
                 self._run(
                     callback, hook, partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
                 )
-        self._batch_arguments = ()
 
     def finish_batch(self, lightning_will_call: bool) -> bool:
         """The module's `on_train_batch_end`, after any that a failure has cut off. Returns whether one was owed."""

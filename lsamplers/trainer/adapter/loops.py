@@ -50,7 +50,7 @@ def _graft(patches: Patches, trainer: Trainer, thing: object, ours: type, run: R
 
 def _save_checkpoint(trainer: Trainer, run: Run | None, filepath: Any, *args: Any, **kwargs: Any) -> None:
     save = partial(type(trainer).save_checkpoint, trainer, filepath, *args, **kwargs)
-    return save() if run is None else run.saving.on_all_ranks(save)
+    return save() if run is None else run.write_file(str(filepath), save)
 
 
 class _FitLoop(Grafted, FitLoop):

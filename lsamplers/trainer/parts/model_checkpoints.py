@@ -1,4 +1,6 @@
-"""What ModelCheckpoint does not save of itself: that it has saved this step, and a save that it has put off."""
+"""What ModelCheckpoint does not save of itself: that it has saved this step, and a save put off or not finished."""
+
+from typing import Any
 
 from lsamplers.trainer.adapter import early_hooks, names
 from lsamplers.trainer.adapter.package import is_a
@@ -7,7 +9,7 @@ from lsamplers.trainer.parts.base import Loaded, Part
 
 
 class ModelCheckpoints(Part):
-    def _callbacks(self) -> dict[str, object]:
+    def _callbacks(self) -> dict[str, Any]:
         return {each.state_key: each for each in self.trainer.callbacks if is_a(each, "ModelCheckpoint")}
 
     def record(self, state: RunState) -> None:
@@ -22,3 +24,7 @@ class ModelCheckpoints(Part):
                 names.last_saved_step.set(callback, loaded.state.point.global_step)
             if key in loaded.state.put_off_saves:
                 names.defers_save.set(callback, True)
+            # This checkpoint was written inside that callback's save, which a kill may have kept from ending.
+            for path in filter(callback.best_k_models.__contains__, loaded.state.unwritten):
+                if not callback.file_exists(path, self.trainer):
+                    self.trainer.save_checkpoint(path, callback.save_weights_only)

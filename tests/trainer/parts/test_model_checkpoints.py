@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.lab import Crash, Data, L, Net, Plain, train
 from tests.support.matrix import crash, on_call
@@ -65,7 +66,9 @@ def test_a_callback_after_the_one_that_saves_misses_no_batch():
 @pytest.mark.parametrize(
     "kinds",
     [
+        [{"monitor": "score"}, {}],
         [{"monitor": "score", "save_last": True}, {"save_top_k": -1}],
+        [{"monitor": "score", "save_last": True}, {"save_last": True}, {"every_n_epochs": 2, "save_last": True}],
         [{"every_n_train_steps": 4, "save_last": True}, {"every_n_train_steps": 2}, {"monitor": "score"}],
         [{"monitor": "score"}, {"monitor": "score", "mode": "max", "save_last": True}, {"save_top_k": -1}],
     ],
@@ -73,8 +76,21 @@ def test_a_callback_after_the_one_that_saves_misses_no_batch():
 def test_several_that_save_in_one_round_write_what_they_do_in_plain_lightning(kinds):
     def files(data):
         folder = Path(data.__name__)
-        savers = [L.callbacks.ModelCheckpoint(folder / str(at), **options) for at, options in enumerate(kinds)]
+        savers = [L.callbacks.ModelCheckpoint(folder, **options) for options in kinds]
         train(data, Scripted, callbacks=savers)
-        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt"))
+        return sorted(os.listdir(folder)), [
+            Path(at).name for each in savers for at in (each.best_model_path, each.last_model_path)
+        ]
 
-    assert files(Data) == files(Plain) != []
+    assert files(Data) == files(Plain)
+
+
+def test_a_best_model_whose_writing_a_kill_cut_off_is_written_by_the_resume():
+    def run(**options):
+        savers = [L.callbacks.ModelCheckpoint("best", monitor="score"), L.callbacks.ModelCheckpoint("latest")]
+        return train(model=Scripted, callbacks=savers, **options), savers[0].best_model_path
+
+    first, best = run(max_epochs=2)
+    os.remove(best)
+    assert run(resume="latest/epoch=1-step=16.ckpt")[1] == best
+    assert all(map(torch.equal, torch.load(best)["state_dict"].values(), first.model.state_dict().values()))
