@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.lab import Data, L, Net, Plain, train
+from tests.support.lab import QUIET, Data, L, Net, Plain, train
 
 
 def moved_by(data):
@@ -54,3 +54,28 @@ def test_the_default_profiler_works_as_ever_and_is_left_as_it_was():
     assert seen == [("block", 1)] * 2
     assert vars(ours.profiler).keys() == vars(plain.profiler).keys()
     assert type(ours._data_connector._datahook_selector) is type(plain._data_connector._datahook_selector)
+
+
+def test_a_training_step_that_is_replaced_while_training_gets_its_own_arguments():
+    def change(trainer):
+        if trainer.global_step == 2:
+            model.training_step = lambda batch: Net.training_step(model, batch, None)
+
+    model = Net(at={"batch_end": change})
+    assert train(model=lambda: model, max_steps=4).trainer.global_step == 4
+
+
+def test_a_loop_of_the_users_still_builds_the_steps_arguments():
+    class Numbered(Net):
+        def training_step(self, batch, batch_idx, number):
+            numbers.append(number)
+            return super().training_step(batch, batch_idx)
+
+    class Loop(L.loops._TrainingEpochLoop):
+        def _build_kwargs(self, kwargs, batch, batch_idx):
+            return {**super()._build_kwargs(kwargs, batch, batch_idx), "number": 10 * batch_idx}
+
+    numbers, trainer = [], L.Trainer(enable_checkpointing=False, **QUIET)
+    trainer.fit_loop.epoch_loop = Loop(trainer, max_steps=3)
+    trainer.fit(Numbered(), datamodule=Data())
+    assert numbers == [0, 10, 20]

@@ -66,6 +66,7 @@ val_reload_epoch = Name[float](_EPOCH + "val_loop._last_val_dl_reload_epoch")
 is_accumulating = Name[Callable[[], bool]](_EPOCH + "_should_accumulate")
 epoch_is_complete = Name[Callable[[], bool]](_EPOCH + "_num_ready_batches_reached")
 validates_this_epoch = Name[Callable[[], bool]](_EPOCH + "_should_check_val_epoch")
+step_arguments = Name[Callable[..., dict[str, Any]]](_EPOCH + "_build_kwargs")
 should_validate = Name[Callable[..., bool]](_EPOCH + "_should_check_val_fx")
 broadcast_sigterm = Name[Callable[[], None]](_EPOCH + "_broadcast_sigterm_tensor", since="2.6")
 

@@ -1,5 +1,6 @@
 """Work that Lightning repeats in each step to no effect. Sparing it pays for most of what we add to a step."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ContextDecorator, nullcontext
 from functools import lru_cache
@@ -22,6 +23,8 @@ def attach(trainer: Trainer, patches: Patches) -> None:
         patches.replace(profiler, "profile", _profile_nothing)
     patches.graft(selector, _HookSelector)
     patches.replace(selector, "lsamplers_chosen", {})
+    if names.step_arguments(trainer).__module__.startswith(lightning_module(trainer).__name__ + "."):
+        patches.replace(*names.step_arguments.place(trainer), _StepArguments(trainer))
 
 
 class _Idle(nullcontext[str], ContextDecorator):
@@ -45,3 +48,21 @@ class _HookSelector(Grafted, HookSelector):
         if chosen is None or chosen[0] != hooks:
             chosen = self.lsamplers_chosen[hook_name] = hooks, super().get_instance(hook_name)
         return chosen[1]
+
+
+class _StepArguments:
+    """Whether `training_step` takes the batch's index is read from its signature again only once it was replaced."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._theirs = trainer, names.step_arguments(trainer)
+        self._hook: object = None
+        self._names: list[str] = []
+
+    def __call__(self, arguments: dict[str, Any], batch: Any, batch_idx: int) -> dict[str, Any]:
+        if (hook := self._trainer.lightning_module.training_step) != self._hook:
+            self._hook, self._names = hook, list(self._theirs(OrderedDict(), batch, batch_idx))
+        arguments.update(zip(self._names, (batch, batch_idx), strict=False))
+        return arguments
+
+    def __reduce__(self) -> Any:
+        return self._theirs.__reduce__()
