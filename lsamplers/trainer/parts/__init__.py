@@ -7,6 +7,7 @@ from lsamplers.trainer.parts.datamodule_state import DataModuleState
 from lsamplers.trainer.parts.early_stopping import EarlyStops
 from lsamplers.trainer.parts.generators import Generators
 from lsamplers.trainer.parts.inner_optimizers import InnerOptimizers
+from lsamplers.trainer.parts.logs import Logs
 from lsamplers.trainer.parts.metric_objects import MetricObjects
 from lsamplers.trainer.parts.metrics import CallbackMetrics
 from lsamplers.trainer.parts.model.annealed import Annealed
@@ -47,6 +48,7 @@ PARTS: list[type[Part]] = [
     ExtraState,
     FrozenLayers,
     CallbackMetrics,
+    Logs,
     OwnStates,
     EarlyStops,
     Sums,
