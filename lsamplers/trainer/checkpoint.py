@@ -95,7 +95,7 @@ class RunState:
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
     annealed: dict[str, list[float]] = field(default_factory=dict)
     saved_step: list[str] = field(default_factory=list)
-    unwritten: list[str] = field(default_factory=list)
+    owed_turns: dict[str, State] = field(default_factory=dict)
     put_off_saves: list[str] = field(default_factory=list)
     bucket_order: list[str] | None = None
     platform: dict[str, str] = field(default_factory=dict)

@@ -138,26 +138,23 @@ class Checkpointing:
             return True
         return self.saving.meet_after_failure(self._own_state())
 
-    def write_file(self, path: str, save: Callable[[], None]) -> None:
-        self.hooks.writing.append(path)
-        try:
-            self.saving.on_all_ranks(save)
-        finally:
-            self.hooks.writing.pop()
+    def write_file(self, save: Callable[[], None]) -> None:
+        self.validations.before_saving()
+        self.saving.on_all_ranks(save)
 
     def dump_checkpoint(self, dump: Callable[[], State]) -> State:
-        if self.is_training:
-            self.hooks.run_callbacks(round_counts=not self.phases.past_safe_point)
+        """For a whole one. Nobody resumes from the weights alone."""
+        if self.is_training and not self.phases.past_safe_point:
+            self.hooks.run_callbacks()
         # After an exception the other ranks are elsewhere, and a hook that logs might wait for them.
         may_run_hooks = self.phases.now is not Phase.FAILED or group.process_count() == 1
         if may_run_hooks and self.hooks.finish_batch(lightning_will_call=self.phases.now not in OVER):
             self.tracker.record_again()
         dumped = dump()
-        if "lr_schedulers" in dumped:  # and not only the weights
-            if self._reading is not None:
-                dumped.update(names.loaded_checkpoint(self.trainer))  # the optimizer and counters are not restored yet
-            else:
-                self._write(dumped)
+        if self._reading is not None:
+            dumped.update(names.loaded_checkpoint(self.trainer))  # the optimizer and counters are not restored yet
+        else:
+            self._write(dumped)
         return dumped
 
     def save_after_fit(self, dumped: State) -> None:
@@ -181,7 +178,6 @@ class Checkpointing:
             return None
         state = self.tracker.state()
         state.data_seeds, state.step_seeds = self.data.seeds.data, self.data.seeds.steps
-        state.unwritten = self.hooks.writing[:-1]
         state.build_generators = [self.data.generators.drawn]
         if self.hooks.owes_batch_end():
             state.inexact = "the LightningModule's or a callback's on_train_batch_end had not run for the last step"

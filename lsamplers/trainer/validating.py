@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lsamplers.trainer.adapter import counters, names
+from lsamplers.trainer.adapter import counters, early_hooks, names
 from lsamplers.trainer.adapter.package import Trainer, overrides
 from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import Owed
@@ -13,6 +13,8 @@ from lsamplers.trainer.parts.model.unsaved_buffers import UnsavedBuffers
 from lsamplers.trainer.phases import Phase, Phases
 from lsamplers.trainer.signals import Signals
 from lsamplers.trainer.tracker import Tracker
+
+_END = "on_validation_end"
 
 
 @dataclass
@@ -108,11 +110,25 @@ class Validations:
 
     def ended(self) -> None:
         """The callbacks' on_validation_end is next, then ModelCheckpoint's, and last the module's."""
-        if self._running is None or self.tracker is None:
+        if self._running is None:
             return
-        # The module's hook may need all that the validation has gathered, so until it has run a resume repeats both.
-        repeatable = self.tracker.part(Averages).callbacks_swap_back() or self._owes(Owed.VALIDATION)
-        if not (repeatable and overrides(self.trainer.lightning_module, "on_validation_end")):
+        users = (each for each in self.trainer.callbacks if early_hooks.is_users(each) and overrides(each, _END))
+        self._finish_unless_hooks_follow(next(users, None))  # the first that may save
+
+    def before_saving(self) -> None:
+        if self._running is not None:
+            saver, hook = next(early_hooks.running(self.trainer), (None, ""))
+            if hook == _END:
+                self._finish_unless_hooks_follow(saver)
+
+    def _finish_unless_hooks_follow(self, saver: object) -> None:
+        """They may need all that the validation has gathered, so until they have run a resume repeats both."""
+        trainer, tracker = self.trainer, self.tracker
+        if tracker is None:
+            return
+        repeatable = tracker.part(Averages).callbacks_swap_back() or self._owes(Owed.VALIDATION)
+        follow = overrides(trainer.lightning_module, _END) or early_hooks.left_in_round(trainer, saver, _END)
+        if not (repeatable and follow):
             self.finished()
             counters.set_seconds_since_validation(self.trainer, 0)  # Lightning does so only after the checkpoint
 

@@ -1,7 +1,7 @@
 """A callback that saves does so in the middle of a round of hooks, and a resume does not repeat that round.
 
 So the hooks that are still to come, and that change what is saved, run first: an average of the weights would
-otherwise miss a step on every resume, and a second ModelCheckpoint its best model.
+otherwise miss a step on every resume. That changes their order, so it is only done where a resume cannot run them.
 """
 
 import inspect
@@ -11,7 +11,7 @@ from functools import partial
 from itertools import dropwhile
 from typing import Any
 
-from lsamplers.trainer.adapter import claimed_files, names
+from lsamplers.trainer.adapter import names
 from lsamplers.trainer.adapter.package import Trainer, is_a, lightning_module, overrides
 from lsamplers.trainer.adapter.patches import Patches
 
@@ -23,6 +23,16 @@ def running(trainer: Trainer) -> Iterator[tuple[Any, str]]:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if (hook := frame.f_code.co_name) in _ROUNDS:
             yield from ((each, hook) for each in trainer.callbacks if each is frame.f_locals.get("self"))
+
+
+def behind(trainer: Trainer, callback: object) -> list[Any]:
+    return list(dropwhile(lambda each: each is not callback, trainer.callbacks))[1:]
+
+
+def left_in_round(trainer: Trainer, saver: object, hook: str) -> list[Any]:
+    """The callbacks behind the saver whose hook a checkpoint must not miss. A resume runs ModelCheckpoint's."""
+    later = (each for each in behind(trainer, saver) if not is_a(each, "Timer", "ModelCheckpoint"))
+    return [each for each in later if overrides(each, hook) and _may_matter(each)]
 
 
 def _called_last(error: BaseException) -> object:
@@ -37,46 +47,32 @@ class EarlyHooks:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self.trainer = trainer
         self.batch_end: tuple[Any, ...] | None = None  # its arguments, until the LightningModule's hook is called
-        self.writing: list[str] = []  # the paths of the saves that are under way, each inside the one before
         self._batch_arguments: tuple[Any, ...] = ()
         self._patches = patches.enter_context(Patches())
         self._done: set[tuple[int, str]] = set()
         self._missed: list[Any] = []  # callbacks whose `on_train_batch_end` an earlier one's failure has cut off
 
     def failed(self, error: BaseException) -> None:
-        later = self._behind(_called_last(error)) if self.batch_end is not None else []
-        waiting = (each for each in later if (id(each), _ROUNDS[0]) not in self._done and overrides(each, _ROUNDS[0]))
-        self._missed = [each for each in waiting if _may_matter(each) and not is_a(each, "Checkpoint", "Timer")]
-
-    def _behind(self, callback: object) -> list[Any]:
-        return list(dropwhile(lambda each: each is not callback, self.trainer.callbacks))[1:]
+        later = left_in_round(self.trainer, _called_last(error), _ROUNDS[0]) if self.batch_end is not None else []
+        self._missed = [
+            each for each in later if (id(each), _ROUNDS[0]) not in self._done and not is_a(each, "Checkpoint")
+        ]
 
     def owes_batch_end(self) -> bool:
         module = self.trainer.lightning_module
         return self.batch_end is not None and (bool(self._missed) or overrides(module, _ROUNDS[0]))
 
-    def run_callbacks(self, round_counts: bool) -> None:
-        """Unless the `round_counts`, a resume repeats it, and only what is already on disk matters."""
+    def run_callbacks(self) -> None:
         trainer, (saver, hook) = self.trainer, next(running(self.trainer), (None, ""))
         arguments = self.batch_end or self._batch_arguments if hook == _ROUNDS[0] else ()
-        if saver is None or (hook == _ROUNDS[0] and not (round_counts and arguments)):
+        if not arguments and hook != _ROUNDS[1]:
             return
         self._batch_arguments = arguments
-        with Patches() as patches:
-            for callback in self._behind(saver):
-                claimed_files.keep_clear(trainer, callback, saver, self.writing, patches)
-            self._run_behind(saver, hook, arguments, round_counts)
+        for callback in left_in_round(trainer, saver, hook):
+            if (id(callback), hook) not in self._done:
+                call = partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
+                self._run(callback, hook, call)
         self._batch_arguments = ()
-
-    def _run_behind(self, saver: object, hook: str, arguments: tuple[Any, ...], round_counts: bool) -> None:
-        trainer = self.trainer
-        for callback in self._behind(saver):
-            matters = round_counts and hook != _ROUNDS[2] and not is_a(callback, "Timer") and _may_matter(callback)
-            follows_saver = is_a(callback, "ModelCheckpoint") and (round_counts or is_a(saver, "Checkpoint"))
-            if (matters or follows_saver) and overrides(callback, hook) and (id(callback), hook) not in self._done:
-                self._run(
-                    callback, hook, partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
-                )
 
     def finish_batch(self, lightning_will_call: bool) -> bool:
         """The module's `on_train_batch_end`, after any that a failure has cut off. Returns whether one was owed."""
@@ -127,12 +123,14 @@ class EarlyHooks:
         patches.replace(owner, hook, _Once(once, owner, hook))
 
 
+def is_users(callback: object) -> bool:
+    is_stock = type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+    return is_a(callback, "LambdaCallback") or not (is_stock or is_a(callback, "Checkpoint", "ProgressBar"))
+
+
 def _may_matter(callback: object) -> bool:
     """A user's may change the model, even if it saves nothing itself."""
-    is_users = not type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
-    if is_users and not is_a(callback, "Checkpoint", "ProgressBar"):
-        return True
-    return overrides(callback, "state_dict") or overrides(callback, "on_save_checkpoint")
+    return is_users(callback) or overrides(callback, "state_dict") or overrides(callback, "on_save_checkpoint")
 
 
 class _Once:

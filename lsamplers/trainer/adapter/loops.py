@@ -48,9 +48,9 @@ def _graft(patches: Patches, trainer: Trainer, thing: object, ours: type, run: R
     patches.replace(thing, "lsamplers_run", run)
 
 
-def _save_checkpoint(trainer: Trainer, run: Run | None, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    save = partial(type(trainer).save_checkpoint, trainer, filepath, *args, **kwargs)
-    return save() if run is None else run.write_file(str(filepath), save)
+def _save_checkpoint(trainer: Trainer, run: Run | None, *args: Any, **kwargs: Any) -> None:
+    save = partial(type(trainer).save_checkpoint, trainer, *args, **kwargs)
+    return save() if run is None else run.write_file(save)
 
 
 class _FitLoop(Grafted, FitLoop):
@@ -188,5 +188,6 @@ class _Checkpoints(Grafted, Connector):
         with self.lsamplers_run.undoing_trial():
             super().restore(*args, **kwargs)
 
-    def dump_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        return self.lsamplers_run.dump_checkpoint(partial(super().dump_checkpoint, *args, **kwargs))
+    def dump_checkpoint(self, weights_only: bool | None = False) -> Any:
+        dump = partial(super().dump_checkpoint, weights_only)
+        return dump() if weights_only else self.lsamplers_run.dump_checkpoint(dump)

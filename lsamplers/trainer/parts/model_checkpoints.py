@@ -1,11 +1,18 @@
-"""What ModelCheckpoint does not save of itself: that it has saved this step, and a save put off or not finished."""
+"""What ModelCheckpoint does not save of itself: that it has saved this step, put a save off, or not had its turn."""
 
 from typing import Any
 
-from lsamplers.trainer.adapter import early_hooks, names
+import torch
+
+from lsamplers.core.stored import State
+from lsamplers.core.tensors import copied_to
+from lsamplers.trainer.adapter import early_hooks, names, saved_files
 from lsamplers.trainer.adapter.package import is_a
+from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part
+
+_BATCH_END = "on_train_batch_end"
 
 
 class ModelCheckpoints(Part):
@@ -18,13 +25,46 @@ class ModelCheckpoints(Part):
         state.saved_step = [key for key, each in callbacks if names.last_saved_step(each) == step or id(each) in saving]
         state.put_off_saves = [key for key, each in callbacks if names.defers_save(each) and id(each) not in saving]
 
-    def load(self, loaded: Loaded) -> None:
-        for key, callback in self._callbacks().items() if loaded.from_file else ():
-            if key in loaded.state.saved_step:
-                names.last_saved_step.set(callback, loaded.state.point.global_step)
-            if key in loaded.state.put_off_saves:
+    def save(self, state: RunState) -> None:
+        """Those behind the callback that saves have their turn after this checkpoint, so a resume owes it to them."""
+        trainer, (saver, hook) = self.trainer, next(early_hooks.running(self.trainer), (None, ""))
+        if saver is None or (self.phases.past_safe_point and (hook == _BATCH_END or not is_a(saver, "Checkpoint"))):
+            return
+        since_stop = names.callback_metrics(trainer).items() if state.stopped else ()
+        turn: State = {"hook": hook, "validation_batches": list(names.validation_batches(trainer))}
+        turn["metrics"] = {name: value.detach().cpu() for name, value in since_stop if type(value) is torch.Tensor}
+        state.owed_turns = {
+            each.state_key: {**turn, "folder": str(each.dirpath), "files": saved_files.listed(each)}
+            for each in early_hooks.behind(trainer, saver)
+            if is_a(each, "ModelCheckpoint")
+        }
+
+    def load(self, loaded: Loaded) -> str | None:
+        state, callbacks = loaded.state, self._callbacks() if loaded.from_file else {}
+        for key, callback in callbacks.items():
+            if key in state.saved_step:
+                names.last_saved_step.set(callback, state.point.global_step)
+            if key in state.put_off_saves:
                 names.defers_save.set(callback, True)
-            # This checkpoint was written inside that callback's save, which a kill may have kept from ending.
-            for path in filter(callback.best_k_models.__contains__, loaded.state.unwritten):
-                if not callback.file_exists(path, self.trainer):
-                    self.trainer.save_checkpoint(path, callback.save_weights_only)
+        problem = None
+        for key, callback in callbacks.items():
+            turn = state.owed_turns.pop(key, None)
+            if turn is not None and turn["folder"] == str(callback.dirpath):  # in another folder it begins afresh
+                state.saved_step.append(key)  # what it saves is this state
+                problem = self._give_turn(callback, turn) or problem
+                self.record(state)
+        return problem
+
+    def _give_turn(self, callback: Any, turn: State) -> str | None:
+        trainer = self.trainer
+        arguments = (None, None, names.batch_progress(trainer).current.ready - 1) if turn["hook"] == _BATCH_END else ()
+        metrics = names.callback_metrics(trainer) | copied_to(trainer.strategy.root_device, turn["metrics"])
+        with Patches() as patches:
+            patches.replace(*names.callback_metrics.place(trainer), metrics)
+            patches.replace(*names.validation_batches.place(trainer), turn["validation_batches"])  # not yet set up
+            saved_files.adopt_written_since(turn["files"], callback, patches)
+            try:
+                getattr(callback, turn["hook"])(trainer, self.module, *arguments)
+            except (TypeError, AttributeError) as error:  # a subclass may read the batch, which is gone
+                return f"{type(callback).__name__} had yet to run {turn['hook']}, which fails on a resume ({error})"
+        return None

@@ -85,12 +85,73 @@ def test_several_that_save_in_one_round_write_what_they_do_in_plain_lightning(ki
     assert files(Data) == files(Plain)
 
 
-def test_a_best_model_whose_writing_a_kill_cut_off_is_written_by_the_resume():
-    def run(**options):
-        savers = [L.callbacks.ModelCheckpoint("best", monitor="score"), L.callbacks.ModelCheckpoint("latest")]
-        return train(model=Scripted, callbacks=savers, **options), savers[0].best_model_path
+class KilledWriting(L.plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, **_):
+        if "best" in path and checkpoint["global_step"] == 16:
+            raise Crash
+        super().save_checkpoint(checkpoint, path)
 
-    first, best = run(max_epochs=2)
-    os.remove(best)
-    assert run(resume="latest/epoch=1-step=16.ckpt")[1] == best
-    assert all(map(torch.equal, torch.load(best)["state_dict"].values(), first.model.state_dict().values()))
+
+def steps_in(folder):
+    return {str(at.relative_to(folder)): torch.load(at)["global_step"] for at in Path(folder).rglob("*.ckpt")}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", ["best", "best-{step}", "best/{step}"])
+@pytest.mark.parametrize("kill", ["while writing", "later"])
+def test_a_resume_leaves_the_files_of_a_run_that_was_not_killed(order, name, kill):
+    def run(folder, model=Scripted, **options):
+        make = partial(L.callbacks.ModelCheckpoint, folder)
+        savers = [make(name, monitor="score"), make("latest")]
+        train(model=model, callbacks=savers[::order], max_epochs=4, **options)
+        return steps_in(folder), os.path.relpath(savers[0].best_model_path, folder), savers[0].best_model_score
+
+    how = {"plugins": KilledWriting()} if kill == "while writing" else {}
+    run("parts", partial(Scripted, at={"step": on_call(18, crash)}), raises=Crash, **how)
+    assert run("parts", resume="parts/latest.ckpt") == run("whole")
+
+
+def test_a_resume_from_an_early_checkpoint_does_not_begin_by_writing_over_a_later_one():
+    def run(**options):
+        savers = [L.callbacks.ModelCheckpoint("run", monitor="score"), L.callbacks.ModelCheckpoint("run", "latest")]
+        train(model=Scripted, callbacks=savers, **options)
+        return steps_in("run")
+
+    assert run(max_epochs=4) == {"epoch=1-step=16.ckpt": 16, "latest.ckpt": 32}
+    assert run(resume="run/epoch=1-step=16.ckpt", max_epochs=2) == {"epoch=1-step=16.ckpt": 16, "latest.ckpt": 32}
+
+
+def test_another_runs_file_is_not_taken_for_the_one_that_was_owed():
+    Path("parts").mkdir()
+    torch.save({"global_step": -1}, "parts/step=16.ckpt")
+    for options in ({"max_epochs": 2}, {"max_epochs": 4, "resume": "parts/latest.ckpt"}):
+        make = partial(L.callbacks.ModelCheckpoint, "parts")
+        train(model=Scripted, callbacks=[make("latest"), make("{step}", monitor="score")], **options)
+        assert steps_in("parts").items() >= {"step=16.ckpt": -1, "step=16-v1.ckpt": 16}.items()
+        assert len(steps_in("parts")) == 3
+
+
+def test_a_later_ones_save_at_a_stop_is_known_to_the_resume():
+    def run(**options):
+        savers = [
+            L.callbacks.ModelCheckpoint("run", "latest", mode="max"),
+            L.callbacks.ModelCheckpoint("run", "{step}"),
+        ]
+        train(callbacks=savers, **options)
+        return steps_in("run")
+
+    assert run(max_steps=11) == {"latest.ckpt": 11, "step=11.ckpt": 11}
+    assert run(resume="run/latest.ckpt") == {"latest.ckpt": 24, "step=24.ckpt": 24}
+
+
+def test_a_subclass_that_needs_the_batch_makes_the_resume_warn():
+    class ReadsTheLoss(L.callbacks.ModelCheckpoint):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.loss = outputs["loss"]
+
+    def savers():
+        return [L.callbacks.ModelCheckpoint("run", "latest", every_n_train_steps=3), ReadsTheLoss("run")]
+
+    train(callbacks=savers(), max_steps=4)
+    with pytest.warns(UserWarning, match="not exact.*ReadsTheLoss had yet to run on_train_batch_end"):
+        train(callbacks=savers(), resume="run/latest.ckpt", max_steps=5)
