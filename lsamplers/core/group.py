@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _NOTHING = object()
+_ROOM = 2**25  # bytes that a gather may take on a GPU, however many ranks there are
+_STORE_PIECE = 2**22  # torch's store refuses a value of over 8 MB
 _views: list[tuple[Any, int]] = []  # each with the count of references to its base that are ours
 
 
@@ -39,12 +41,15 @@ def gather(value: T) -> list[T]:
     """Every process's value, in rank order."""
     if process_count() == 1:
         return [value]
+    gathered = [bytearray() for _ in range(process_count())]
     with torch.inference_mode(False):
-        sent = _pickled(value)
-        received = [torch.empty_like(sent) for _ in range(process_count())]
-        _keep_until_released(sent, *received)
-        dist.all_gather(received, sent)
-        return list(map(_unpickled, received))
+        for sent in map(_as_tensor, _pieces(_pickled(value), _ROOM // process_count())):
+            received = [torch.empty_like(sent) for _ in gathered]
+            _keep_until_released(sent, *received)
+            dist.all_gather(received, sent)
+            for data, piece in zip(gathered, received, strict=True):
+                data += _as_bytes(piece)
+    return list(map(pickle.loads, gathered))
 
 
 def from_first(value: T) -> T:
@@ -52,24 +57,34 @@ def from_first(value: T) -> T:
     if process_count() == 1:
         return value
     with torch.inference_mode(False):
-        _keep_until_released(shared := _pickled(None if process_rank() else value))
+        _keep_until_released(shared := _as_tensor(_pickled(None if process_rank() else value)))
         dist.broadcast(shared, 0)
-        return cast(T, _unpickled(shared)) if process_rank() else value
+        return cast(T, pickle.loads(_as_bytes(shared))) if process_rank() else value
 
 
-def _pickled(value: object) -> torch.Tensor:
+def _pickled(value: object) -> bytes:
     """Padded to the longest of any process. torch's own calls for objects would not show us their tensors."""
     data = pickle.dumps(value)
-    return torch.frombuffer(bytearray(data.ljust(largest(len(data)))), dtype=torch.uint8).to(_device(), copy=True)
+    return data.ljust(largest(len(data)))
 
 
-def _unpickled(data: torch.Tensor) -> Any:
-    return pickle.loads(data.cpu().numpy().data)
+def _pieces(data: bytes, size: int) -> Iterator[bytes]:
+    return (data[start : start + size] for start in range(0, len(data), size))
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(_device(), copy=True)
+
+
+def _as_bytes(data: torch.Tensor) -> memoryview:
+    return data.cpu().numpy().data
 
 
 def _device() -> torch.device:
-    is_on_host = "gloo" in dist.get_backend()
-    return torch.device("cpu") if is_on_host else dist.distributed_c10d._get_default_group()._device_types[0]
+    if "gloo" in dist.get_backend():
+        return torch.device("cpu")
+    everyone = dist.distributed_c10d._get_default_group()
+    return everyone.bound_device_id or everyone._device_types[0]
 
 
 def _keep_until_released(*tensors: Any) -> None:
@@ -107,7 +122,8 @@ class Exchange:
         # Through pinned memory on a stream of its own, so that neither the host nor the model's kernels wait.
         accelerator = torch.get_device_module(device)
         self._numbers = self._numbers.pin_memory()
-        with accelerator.stream(_side_stream(accelerator, accelerator.current_device())):
+        index = accelerator.current_device() if device.index is None else device.index
+        with accelerator.stream(_side_stream(accelerator, index)):
             _keep_until_released(sent := self._numbers.to(device, non_blocking=True))
             dist.all_reduce(sent, dist.ReduceOp.MAX, async_op=True).wait()
             self._numbers.copy_(sent, non_blocking=True)
@@ -137,7 +153,8 @@ def meet(name: str, value: T, seconds: float) -> list[T] | None:
     store, key = dist.distributed_c10d._get_default_store(), f"lsamplers/{name}"
     deadline = time.perf_counter() + seconds
     try:
-        store.set(f"{key}/{process_rank()}", pickle.dumps(value))  # type: ignore[arg-type]
+        for piece in _pieces(pickle.dumps(value), _STORE_PIECE):
+            store.append(f"{key}/{process_rank()}", piece)  # type: ignore[attr-defined]
         is_last = store.add(f"{key}/arrived", 1) == count
         while not (is_last or store.check([key]) or time.perf_counter() > deadline):
             time.sleep(0.02)
@@ -158,7 +175,7 @@ def collectives_begun() -> dict[str, int]:
     return counts
 
 
-def require_agreement(what: str, facts: dict[str, Any]) -> None:
+def require_agreement(what: str, facts: dict[str, Any], remedy: str) -> None:
     """Raise on every rank if the ranks differ in any fact, and name it."""
     first, *others = gather(facts)
     for rank, theirs in enumerate(others, start=1):
@@ -166,6 +183,5 @@ def require_agreement(what: str, facts: dict[str, Any]) -> None:
             if first.get(fact) != theirs.get(fact):
                 raise ValueError(
                     f"The ranks disagree about {what}: {fact} is {first.get(fact)!r} on rank 0 and "
-                    f"{theirs.get(fact)!r} on rank {rank}. Build it in the same way on every rank (seed any "
-                    "random_split), or pass world_size=1 if each rank has data of its own."
+                    f"{theirs.get(fact)!r} on rank {rank}. {remedy}."
                 )

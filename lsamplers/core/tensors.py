@@ -1,6 +1,6 @@
 """Copying and comparing tensors, alone or inside a state."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy, deepcopy
 from typing import Any, TypeGuard
@@ -17,11 +17,11 @@ def mapped(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A deep copy, but for the tensors, of which `convert` gets an alias."""
     if isinstance(value, torch.Tensor):
         return convert(value.detach())
-    if type(value) in (dict, OrderedDict):
+    if type(value) in (dict, OrderedDict, defaultdict):
         result = copy(value)
         result.update({key: mapped(item, convert) for key, item in value.items()})
         return result
-    return [mapped(item, convert) for item in value] if type(value) is list else deepcopy(value)
+    return type(value)(mapped(item, convert) for item in value) if type(value) in (list, tuple) else deepcopy(value)
 
 
 def copied(value: Any) -> Any:

@@ -76,6 +76,7 @@ class RunState:
     gradients: Tensors = field(default_factory=dict)
     gradient_sums: list[str] = field(default_factory=list, metadata=_BY_RANK)
     inner_optimizers: dict[str, State] = field(default_factory=dict)
+    unbegun_optimizers: list[int] = field(default_factory=list)
     switches: dict[str, bool] = field(default_factory=dict)
     metrics: Tensors = field(default_factory=dict)
     logged: Tensors = field(default_factory=dict)

@@ -1,7 +1,8 @@
 """What one fit is made of, and the checkpoints that it reads and writes. `run.py` adds its training."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,10 +16,11 @@ from lsamplers.trainer.adapter.patches import Patches
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.data.run_data import RunData
 from lsamplers.trainer.options import Controls
+from lsamplers.trainer.parts import optimization
 from lsamplers.trainer.parts.averages import Averages
 from lsamplers.trainer.parts.generators import of_loaders_owner
 from lsamplers.trainer.phases import OVER, Phase, Phases
-from lsamplers.trainer.resume.reading import Reading
+from lsamplers.trainer.resume.reading import Reading, require_the_same
 from lsamplers.trainer.resume.resuming import Resume
 from lsamplers.trainer.resume.second_fit import EndedFit, optimization_setup
 from lsamplers.trainer.saving import Saving
@@ -76,6 +78,10 @@ class Checkpointing:
     def optimizers_built(self) -> None:
         self._optimization_setup = optimization_setup(self.trainer)
 
+    def before_reading(self, found: bool) -> None:
+        if self.phases.now is not Phase.TRIAL:
+            require_the_same("whether there is one", found)
+
     def checkpoint_read(self) -> None:
         if self.phases.now is not Phase.TRIAL and (loaded := names.loaded_checkpoint(self.trainer)):
             self._reading = Reading(self.trainer, loaded)
@@ -128,19 +134,35 @@ class Checkpointing:
         self.hooks.failed(error)
         if self.validations.tracker is None:
             failure.forbid_saving(self.trainer, self._patches, failure.TOO_EARLY)
-            return
-        self.tracker.part(Averages).undo_stock_swap()
-        if saves_on_exception(self.trainer) and not self._others_failed_too():
-            failure.go_on_alone(self.trainer, self._patches)
+        else:
+            self.tracker.part(Averages).undo_stock_swap()
+            if saves_on_exception(self.trainer) and not self._others_failed_too():
+                failure.go_on_alone(self.trainer, self._patches)
+        if requeue := self.signals.waiting_requeue():
+            self._requeue_alone(requeue)
+
+    def _requeue_alone(self, requeue: Callable[[], None]) -> None:
+        """The other ranks may not have had the signal. What goes wrong here must not hide the error."""
+        with Patches() as patches, suppress(Exception):
+            self._others_failed_too()  # for their states
+            if self.trainer.is_global_zero:
+                failure.go_on_alone(self.trainer, patches)
+                requeue()
 
     def _others_failed_too(self) -> bool:
         if group.process_count() == 1 or (self.signals.raised and self.is_attached):
             return True
         return self.saving.meet_after_failure(self._own_state())
 
-    def write_file(self, save: Callable[[], None]) -> None:
-        self.validations.before_saving()
-        self.saving.on_all_ranks(save)
+    def _is_interrupted(self) -> bool:
+        return self.signals.raised or self.phases.now is Phase.FAILED
+
+    def write_file(self, path: object, save: Callable[[], None]) -> None:
+        if self._is_interrupted() and failure.is_too_early_for_shards(self.trainer):
+            failure.report_unwritten(path, failure.NO_STEP_YET)
+        else:
+            self.validations.before_saving()
+            self.saving.on_all_ranks(save)
 
     def dump_checkpoint(self, dump: Callable[[], State]) -> State:
         """For a whole one. Nobody resumes from the weights alone."""
@@ -150,19 +172,21 @@ class Checkpointing:
         may_run_hooks = self.phases.now is not Phase.FAILED or group.process_count() == 1
         if may_run_hooks and self.hooks.finish_batch(lightning_will_call=self.phases.now not in OVER):
             self.tracker.record_again()
-        dumped = dump()
+        # The run that was never interrupted lacks this save, and so what saving does to an optimizer.
+        with optimization.without_empty_steps(self.trainer.optimizers if self._is_interrupted() else []) as unbegun:
+            dumped = dump()
         if self._reading is not None:
             dumped.update(names.loaded_checkpoint(self.trainer))  # the optimizer and counters are not restored yet
         else:
-            self._write(dumped)
+            self._write(dumped, unbegun)
         return dumped
 
     def save_after_fit(self, dumped: State) -> None:
         self.hooks.follow("on_save_checkpoint", lambda: self._write(dumped))
 
-    def _write(self, dumped: State) -> None:
+    def _write(self, dumped: State, unbegun_optimizers: Iterable[int] = ()) -> None:
         if self.phases.now is not Phase.TRIAL and (state := self._state()) is not None:
-            checkpoint.write(dumped, state)
+            checkpoint.write(dumped, replace(state, unbegun_optimizers=list(unbegun_optimizers)))
             if self._resume is None:
                 self.tracker.amend(dumped)
 

@@ -9,6 +9,7 @@ from lsamplers.trainer.adapter.patches import Patches
 
 log = logging.getLogger("lightning.pytorch.lsamplers")
 TOO_EARLY = "no training had begun in this process, so it would replace real progress with none"
+NO_STEP_YET = "there has been no step yet, and a sharded optimizer that is saved before its first may not load"
 
 
 def close_after_teardown(trainer: Trainer, patches: Patches) -> None:
@@ -22,9 +23,17 @@ def close_after_teardown(trainer: Trainer, patches: Patches) -> None:
     patches.replace(*names.teardown.place(trainer), closing)
 
 
+def is_too_early_for_shards(trainer: Trainer) -> bool:
+    return shards_parameters(trainer) and not trainer.global_step
+
+
+def report_unwritten(path: object, reason: str) -> None:
+    log.warning(f"Not writing {path}: {reason}.")
+
+
 def forbid_saving(trainer: Trainer, patches: Patches, reason: str) -> None:
     def skip(filepath: Any, *_: Any, **__: Any) -> None:
-        log.warning(f"Not writing {filepath}: {reason}.")
+        report_unwritten(filepath, reason)
 
     patches.replace(trainer, "save_checkpoint", skip)
     _leave_out_collectives(trainer, patches)

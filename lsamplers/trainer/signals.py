@@ -3,7 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from lsamplers.loading.workers import outlast_signal
@@ -69,6 +70,13 @@ class Signals:
                 if self._agreed[kind] > self._handled[kind]:
                     self._pass_on(kind)
                     self._handled[kind] = self._agreed[kind]
+
+    def waiting_requeue(self) -> Callable[[], None] | None:
+        """For a run that has failed before the safe point. Without us, this rank would have acted on it already."""
+        if self.raised or self._received[_REQUEUE] <= self._handled[_REQUEUE]:
+            return None
+        number, handler = self._handlers[_REQUEUE]
+        return partial(handler, number, None)
 
     def act_now(self) -> None:
         """Wait for the other ranks' latest."""

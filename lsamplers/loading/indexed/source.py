@@ -164,7 +164,8 @@ class IndexedSource(IndexedReading):
             "the tail (from drop_last and pad)": self.batches.sharding().tail.name,
             "the position (epoch, cursor)": (self.sampler.epoch, self.sampler.cursor),
         }
-        group.require_agreement(name, facts)
+        remedy = "Build it in the same way on every rank (seed any random_split), or pass world_size=1 if each rank has"
+        group.require_agreement(name, facts, f"{remedy} data of its own")
 
     def skip(self, batches: int) -> int:
         batches = min(batches, self.batches.steps_left(self.position.cursor))

@@ -48,9 +48,9 @@ def _graft(patches: Patches, trainer: Trainer, thing: object, ours: type, run: R
     patches.replace(thing, "lsamplers_run", run)
 
 
-def _save_checkpoint(trainer: Trainer, run: Run | None, *args: Any, **kwargs: Any) -> None:
-    save = partial(type(trainer).save_checkpoint, trainer, *args, **kwargs)
-    return save() if run is None else run.write_file(save)
+def _save_checkpoint(trainer: Trainer, run: Run | None, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    save = partial(type(trainer).save_checkpoint, trainer, filepath, *args, **kwargs)
+    return save() if run is None else run.write_file(filepath, save)
 
 
 class _FitLoop(Grafted, FitLoop):
@@ -175,8 +175,9 @@ class _EvaluationLoop(Grafted, EvaluationLoop):
 class _Checkpoints(Grafted, Connector):
     lsamplers_run: Run
 
-    def resume_start(self, *args: Any, **kwargs: Any) -> None:
-        super().resume_start(*args, **kwargs)
+    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.lsamplers_run.before_reading(found=bool(checkpoint_path))
+        super().resume_start(checkpoint_path, *args, **kwargs)
         self.lsamplers_run.checkpoint_read()
 
     def resume_end(self) -> None:

@@ -1,11 +1,32 @@
 """Optimizers and schedulers, as they were before a round of hooks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.optim import Optimizer
+
 from lsamplers.core.stored import State, digest
 from lsamplers.core.tensors import copied, copied_to, sample_of
 from lsamplers.trainer.adapter.package import shards_optimizers
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
 from lsamplers.trainer.parts.model.parameters import is_worth_copying
+
+
+@contextmanager
+def without_empty_steps(optimizers: list[Optimizer]) -> Iterator[list[int]]:
+    """To save a sharded optimizer that has no state yet, torch makes it take a step. Lists and clears those."""
+    empty = [number for number, each in enumerate(optimizers) if not getattr(each, "state", True)]
+    stepped: list[int] = []
+    yield stepped
+    stepped += [number for number in empty if optimizers[number].state]
+    _clear(optimizers, stepped)
+
+
+def _clear(optimizers: list[Optimizer], numbers: list[int]) -> None:
+    for number, optimizer in enumerate(optimizers):
+        if number in numbers:
+            optimizer.state.clear()
 
 
 class Optimization(Part):
@@ -59,6 +80,9 @@ class Optimization(Part):
         if self._schedules is not None:
             checkpoint["lr_schedulers"][: len(self._schedules[0])] = self._schedules[0]
             self._put_groups_back([state.get("param_groups", []) for state in checkpoint.get("optimizer_states", [])])
+
+    def load(self, loaded: Loaded) -> None:
+        _clear(self.trainer.optimizers, loaded.state.unbegun_optimizers)
 
     def rewind(self, loaded: Loaded) -> str | None:
         for optimizer, state in zip(self.trainer.optimizers, self._optimizers or (), strict=False):

@@ -4,16 +4,24 @@ from copy import copy, deepcopy
 
 import torch
 
+from lsamplers.core import group
 from lsamplers.core.stored import State, digest
 from lsamplers.core.tensors import restore_tensors
 from lsamplers.trainer.adapter.package import Trainer, saves_by_hook
 from lsamplers.trainer.parts.own_entries import LIGHTNINGS_ENTRIES
 
 
+def require_the_same(fact: str, value: object) -> None:
+    """Ranks that begin at different places would wait for each other until the group's timeout."""
+    remedy = "Keep checkpoints in a folder that all nodes share, and give every rank the same ckpt_path"
+    group.require_agreement("the checkpoint to resume from", {fact: value}, remedy)
+
+
 class Reading:
     """`on_load_checkpoint` hooks may take things out of it, or make them part of the model."""
 
     def __init__(self, trainer: Trainer, loaded: State) -> None:
+        require_the_same("its step", loaded.get("global_step"))
         self._trainer = trainer
         self._loaded, self._progress = loaded, _progress(loaded)
         self.as_read: State | None = None  # only where a hook will be shown it again

@@ -79,3 +79,14 @@ def test_the_backends_threads_never_free_our_tensors():
     """That takes the interpreter's lock: a worker forked at that moment hangs, and a process that is exiting aborts."""
     for freed, other_threads in on_ranks(2, threads_that_free_our_tensors):
         assert freed >= 90 and not other_threads
+
+
+def gathers_in_pieces():
+    dist.init_process_group("gloo")
+    group._ROOM, sizes, all_gather = 10_000, [], dist.all_gather
+    dist.all_gather = lambda received, sent: (sizes.append(len(received) * len(sent)), all_gather(received, sent))
+    return group.gather(bytes([dist.get_rank()]) * 23_000 * dist.get_rank()), max(sizes)
+
+
+def test_a_large_state_takes_bounded_room_on_the_device():
+    assert on_ranks(2, gathers_in_pieces) == [([b"", b"\1" * 23_000], 10_000)] * 2

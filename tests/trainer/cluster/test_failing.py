@@ -158,3 +158,37 @@ def test_the_launching_process_does_not_replace_the_checkpoint_with_step_0(metho
     on_ranks(1, saves_at_step_3)
     Job(1, launches, method).wait(60)
     assert ours_in("saved.ckpt")["point"]["global_step"] == 3
+
+
+def fails_with_a_large_state():
+    class Large(Net):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.register_buffer("seen_here", torch.zeros(3 * 2**20))  # more than the store takes at once
+
+        def on_train_epoch_start(self):
+            super().on_train_epoch_start()
+            self.seen_here += self.global_rank + 1
+
+    options = ddp(strategy=L.strategies.DDPStrategy(broadcast_buffers=False))
+    saver = L.callbacks.OnExceptionCheckpoint(".", "saved")
+    train(model=partial(Large, at={"batch_start": on_call(3, crash)}), callbacks=[saver], raises=Crash, **options)
+
+
+def test_ranks_that_fail_together_save_together_however_large_their_own_states():
+    on_ranks(2, fails_with_a_large_state)
+    saved = ours_in("saved.ckpt")
+    assert saved["inexact"] is None and [each["seen_here"].unique().item() for each in saved["own_buffers"]] == [1, 2]
+
+
+def resumes_from(*paths):
+    with pytest.raises(ValueError, match=r"disagree about the checkpoint.* on rank 1.*folder that all nodes share"):
+        train(resume=paths[int(os.environ["RANK"])], **ddp())
+
+
+@pytest.mark.parametrize("other", [None, "saved.ckpt"])
+def test_ranks_that_find_different_checkpoints_are_an_error_and_no_hang(other):
+    interrupted(5)
+    os.rename("saved.ckpt", "later.ckpt")
+    interrupted(3)
+    Job(2, resumes_from, "later.ckpt", other).wait(30)

@@ -1,5 +1,7 @@
 """Sharded strategies and a GradScaler on CPU ranks. Each rank compares its own shard of the weights after each step."""
 
+import os
+import signal
 import time
 import warnings
 from functools import partial
@@ -11,7 +13,7 @@ from torch import nn
 
 from tests.support.lab import Crash, Data, L, Net, Saver, assert_continues, ddp, train
 from tests.support.matrix import crash, on_call
-from tests.support.processes import Job, on_ranks, terminate, world_size
+from tests.support.processes import Job, on_ranks, pretend_slurm, terminate, world_size
 from tests.support.sharding import needs_fully_shard, parallelize
 
 
@@ -137,3 +139,35 @@ def with_a_scaler():
 def test_a_grad_scaler_resumes_exactly():
     scales, _ = on_ranks(2, with_a_scaler)
     assert scales[6:] not in (sorted(scales[6:]), sorted(scales[6:], reverse=True))
+
+
+def stopped_before_a_step(run):
+    pretend_slurm()
+    requeue = on_call(1, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+    saver = L.callbacks.OnExceptionCheckpoint(".", "saved")
+    run(False, {"validation": requeue, "batch_start": crash}, callbacks=[saver], raises=Crash)
+
+
+@pytest.mark.parametrize("run", [fsdp, pytest.param(model_parallel, marks=needs_fully_shard)])
+def test_an_interruption_before_the_first_step_leaves_no_checkpoint_to_stumble_over(run):
+    on_ranks(2, stopped_before_a_step, run)
+    assert Path("requeued").exists() and not list(Path().glob("*.ckpt"))
+
+
+def with_an_optimizer_that_begins_late():
+    class Late(Parallel):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step < 3:  # as a GradScaler skips its first steps
+                optimizer.zero_grad()
+
+    def run(at=None, **options):
+        return fit(partial(Late, at=at), L.strategies.ModelParallelStrategy(2, 1), **options)
+
+    saver = L.callbacks.OnExceptionCheckpoint(".", "saved")
+    whole, first = run(), run({"step": on_call(1, partial(terminate, 1))}, callbacks=[saver], raises=SystemExit)
+    assert_continues(whole, first, run(resume="saved.ckpt"))
+
+
+@needs_fully_shard
+def test_the_empty_step_that_saving_makes_an_optimizer_take_does_not_count():
+    on_ranks(2, with_an_optimizer_that_begins_late)

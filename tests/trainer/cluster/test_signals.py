@@ -11,9 +11,22 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import signal_handling
 
-from tests.support.lab import Crash, Data, L, Net, Noisy, Saver, assert_continues, ddp, shuffled, train, with_loader
+from tests.support.lab import (
+    Crash,
+    Data,
+    L,
+    Net,
+    Noisy,
+    Saver,
+    Unlogged,
+    assert_continues,
+    ddp,
+    shuffled,
+    train,
+    with_loader,
+)
 from tests.support.matrix import on_call
-from tests.support.processes import Job, on_ranks, pretend_slurm, terminate
+from tests.support.processes import Job, on_ranks, pretend_slurm, terminate, world_size
 
 
 def saver(name="saved"):
@@ -169,3 +182,28 @@ def signalled_as_workers_start():
 
 def test_a_worker_outlasts_a_signal_that_comes_as_it_starts():
     assert on_ranks(1, signalled_as_workers_start) == [(list(range(30)), set())]
+
+
+def fails_with_a_requeue_waiting(failing):
+    def step(trainer):
+        if (batch := trainer.fit_loop.epoch_loop.batch_idx) == 4:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        elif batch == 5 and trainer.global_rank in failing:
+            raise Crash
+
+    options = {"accumulate_grad_batches": 2, "max_epochs": 1}
+    setup = {"data": partial(Data, size=64), "model": Unlogged, **options}
+    whole = train(**ddp(**setup))
+    pretend_slurm()
+    first = train(raises=Exception, **ddp(**{**setup, "model": partial(Unlogged, at={"step": step})}))
+    if len(failing) == world_size():
+        torch.distributed.barrier()
+        first.saved_after.append(len(first.events))  # rank 0 saves alone
+        assert_continues(whole, first, train(resume="hpc_ckpt_1.ckpt", **ddp(**setup)))
+
+
+@pytest.mark.parametrize(("world", "failing"), [(1, [0]), (2, [0, 1]), (2, [1])], ids=str)
+def test_a_requeue_signal_that_still_waits_is_not_lost_to_an_exception(world, failing):
+    on_ranks(world, fails_with_a_requeue_waiting, failing)
+    assert Path("requeued").read_text() == "requeue 7\n"
+    assert torch.load("hpc_ckpt_1.ckpt")["global_step"] == 2
