@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from lsamplers.core import group, seeds
+from lsamplers.core import cycling, group, seeds
 from lsamplers.core.errors import whole_number
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State
 from lsamplers.loading import side_by_side
+from lsamplers.loading.fingerprints import size_of
 from lsamplers.loading.indexed.source import IndexedSource
 from lsamplers.loading.source import Source
 
@@ -20,7 +21,10 @@ class Loop:
         self.source = source
         self.given_place: tuple[int, int] | None = None  # its rank and world size
         self._step_seeds = [torch.initial_seed()]
+        self._users_seed, source.step_salt = seeds.users_seed(), None
         self._seeds_agreed = False
+        self._agreed_early = False  # so the first batch needs no other rank
+        self._is_just_loaded = False
         self._is_new = True  # nothing has been read in its order
         # The position after the batch last handed over. In a list, because a subclass makes attributes slow to set.
         self._last_batch: list[tuple[int, int] | None] = [None]
@@ -33,6 +37,11 @@ class Loop:
     @property
     def epoch(self) -> int:
         return self.source.position.epoch + (self._was_left_at_its_end() and not self._loops)
+
+    @property
+    def batches_done(self) -> int:
+        """In this epoch, for `enumerate(loader, loader.batches_done)`."""
+        return 0 if self._was_left_at_its_end() and not self._loops else self.source.batches_done()
 
     def take_place(self, rank: int, world_size: int, with_all_processes: bool = False) -> None:
         """As a Trainer or Fabric says. Under tensor parallelism, several processes have one rank."""
@@ -63,13 +72,19 @@ class Loop:
     # Reading
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of this epoch. While a Trainer uses the loader, anybody else gets a look that moves nothing."""
+        return self.watched(self.rest_of_epoch())
+
+    def watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return cycling.noticed(batches) if self._is_just_loaded else batches
+
+    def rest_of_epoch(self) -> Iterator[Any]:
+        """While a Trainer uses the loader, anybody else gets a look that moves nothing."""
         source, position = self.source, self.source.position
         if position.is_lent:
             yield from source.look()
             return
         together = self._open()
-        epoch, seed = position.epoch, seeds.of_rank(self._step_seeds, self.rank)
+        epoch, seed, is_alone = position.epoch, self._step_seed(), self._agreed_early
         batches = group.while_all_have(source.read()) if together and source.ends_with_shortest else source.read()
         self._loops += 1
         try:
@@ -79,12 +94,20 @@ class Loop:
                     if source.replay_rng:
                         seeds.seed_globals(derive_key(seed, epoch, source.items_done()))
                     yield batch
+                    if is_alone:  # so it was more than a look
+                        self.share_seeds()
+                        seed, is_alone = self._step_seed(), False
         finally:
             self._loops -= 1
         if position.epoch == epoch:
             source.finish_epoch()
             if source.replay_rng:
                 seeds.seed_globals(derive_key(seed, epoch, "end"))
+
+    def start_over(self) -> None:
+        """After a look at the first batch."""
+        self.source.rewind(self.source.position.epoch)
+        self.source.step_salt, self._is_new = None, True
 
     def _was_left_at_its_end(self) -> bool:
         source = self.source
@@ -103,26 +126,31 @@ class Loop:
         self._finish_left_epoch()
         side_by_side.catch_up(source)
         source.refresh()
-        together = seeds.are_the_whole_group(
-            group.process_count() if source.is_with_all_processes else source.world_size
-        )
+        self._follow_late_seed()
+        together = self._is_read_by_all() and not self._agreed_early
         is_seeded = source.per_rank or source.sampler is None or source.sampler.seed_is_explicit
-        if together and not self._seeds_agreed:
-            self._step_seeds, self._seeds_agreed = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank)), True
-            if not source.per_rank:
-                source.suggest_seed(group.from_first(source.seed))
-        elif not together and 1 < source.world_size < group.process_count() and not is_seeded:
+        if together:
+            self.share_seeds()
+        elif not self._agreed_early and 1 < source.world_size < group.process_count() and not is_seeded:
             raise ValueError(
                 f"seed is None, but world_size={source.world_size} covers only some of the {group.process_count()} "
                 "processes, so they cannot agree on one. Pass a seed."
             )
         if self._is_new and not source.position.cursor:
             side_by_side.set_apart(source)
-        self._is_new = False
+        self._is_new = self._is_just_loaded = False
+        if source.step_salt is None:
+            is_indexed = isinstance(source, IndexedSource) and not source.per_rank  # what is equal on all ranks
+            source.step_salt = derive_key(source.seed, size_of(source.dataset)) if is_indexed else 0
         if source.is_with_all_processes:
             source.announce(source.position.epoch)
         source.open("the loader", together)
         return together
+
+    def _is_read_by_all(self) -> bool:
+        return seeds.are_the_whole_group(
+            group.process_count() if self.source.is_with_all_processes else self.world_size
+        )
 
     def set_epoch(self, epoch: int) -> None:
         if not self.source.position.is_lent:
@@ -144,9 +172,41 @@ class Loop:
         else:
             source.skip(n)
 
+    # Seeds
+
+    def _step_seed(self) -> int:
+        seed, salt = seeds.of_rank(self._step_seeds, self.rank), self.source.step_salt
+        return derive_key(seed, salt) if salt else seed
+
+    def _follow_late_seed(self) -> None:
+        """People seed after they have built their loaders, often each rank by itself."""
+        source, before, self._users_seed = self.source, self._users_seed, seeds.users_seed()
+        if source.step_salt is None and self._users_seed != before:
+            self._step_seeds = [self._users_seed]
+            if source.is_with_all_processes and source.generator is None and not self._agreed_early:
+                source.suggest_seed(self._users_seed)
+
+    def agree_early(self) -> None:
+        """Every process calls this, so that one of them may look at the first batch alone."""
+        if self._is_read_by_all() and self.source.agree_early("the loader"):
+            self._step_seeds, self._agreed_early = seeds.of_all_ranks(self._step_seeds[0]), True
+
+    def share_seeds(self) -> None:
+        """Every process calls this, so that any one's state holds the seeds of all."""
+        source = self.source
+        self._follow_late_seed()
+        if self._is_read_by_all() and (source.step_salt is None or not self._seeds_agreed):
+            if source.step_salt is None or self._agreed_early or len(self._step_seeds) == 1:
+                self._step_seeds = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank))
+            if not source.per_rank:
+                source.suggest_seed(group.from_first(source.seed))
+            self._seeds_agreed = source.step_salt is not None
+        self._agreed_early &= source.step_salt is None
+
     # Saving
 
     def state_dict(self) -> State:
+        self._follow_late_seed()
         return self.source.state(self._step_seeds)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -156,3 +216,4 @@ class Loop:
         self.source.load(state, "The loader")
         self._step_seeds, self._last_batch[0] = list(state["step_seeds"]), None
         self._is_new = not (position.epoch or position.cursor)
+        self._users_seed, self._agreed_early, self._is_just_loaded = seeds.users_seed(), False, not self._is_new

@@ -56,6 +56,7 @@ class Source(ABC):
         self.shuffled_by_lightning = False
         self.fetch_seed: int | None = None  # None follows the order's
         self.fetch_seed_is_explicit = False
+        self.step_salt: int | None = 0  # sets a plain loop's steps apart from other loaders'; None until it is read
         self.repeated_skips = 0  # batches already skipped by a hook that a resume is running again
         self.original: Original | None = None  # the DataLoader that it was adopted from
         self.outlives_reloads = False  # the user's objects were there before the loaders were asked for
@@ -127,6 +128,10 @@ class Source(ABC):
 
     def open(self, name: str, together: bool) -> None:  # noqa: B027 (optional)
         """Get ready to read a pass. `together` says that every process is making this call."""
+
+    def agree_early(self, name: str) -> bool:
+        """Settle with all processes what the first pass needs, if that can be done long before it."""
+        return False
 
     def repeats_when_short(self) -> bool:
         """Whether it may begin its pass again while another rank has more data."""
@@ -234,6 +239,7 @@ class Source(ABC):
             "seed": self.seed,
             "fetch_seed": self.fetch_seed,
             "step_seeds": list(step_seeds),
+            "step_salt": self.step_salt,
             "skipping": self.position.changes.skip,
         }
         return loader_state.sealed({"sampler": None, **shared, **self._describe()})
@@ -258,6 +264,7 @@ class Source(ABC):
             self.suggest_seed(state["seed"])
         if not self.fetch_seed_is_explicit:
             self.fetch_seed = state["fetch_seed"]
+        self.step_salt = state.get("step_salt", 0)
         self.position.queue(skip=state["skipping"] if fit is Fit.SAME else 0)
         same_cut = (state["batch_size"], state["world_size"]) == (self.batch_size, self.world_size)
         return Fit.RECUT if fit is Fit.SAME and not (same_cut and state["batches"] in (None, self.length())) else fit

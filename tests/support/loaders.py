@@ -351,3 +351,11 @@ UNADOPTED = {
     "restarting": lambda d: Restarting(shuffled(Noisy(50))),
     "cycled": lambda d: [shuffled(d), stateful(Noisy(10)), Wrapper(shuffled(Noisy(11)))],
 }
+
+
+class OwnStream(IterableDataset):
+    """Rank 1's ends early."""
+
+    def __iter__(self):
+        rank = torch.distributed.get_rank()
+        return (Noisy(200)[100 * rank + index] for index in range(24 - 4 * rank))

@@ -63,6 +63,9 @@ class ForeignSource(IndexedSource):
     def users_objects(self) -> list[Any]:
         return [self.sampler.sampler]
 
+    def agree_early(self, name: str) -> bool:
+        return False
+
     def _draw(self, shared: bool) -> None:
         sampler = self.sampler
         if shared:

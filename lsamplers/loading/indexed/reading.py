@@ -52,15 +52,18 @@ class IndexedReading(Source):
         """Before a pass."""
         if not self.replay_rng:
             return
-        if self._origins is None:
-            self._origins = origins_of(self._readers())
-        if shared:  # the state is one rank's, so all go by that rank's
-            self._origins = group.from_first(self._origins)
+        self._settle_origins(shared)
         self._is_steered |= self._was_changed_from_outside(now := outside_settings(self._readers()))
         self._check_workers(now)
         if self._to_check is not None and self._to_check.epoch != self.position.epoch and self._is_steered:
             self._to_check = None
         self._settings = now
+
+    def _settle_origins(self, shared: bool) -> None:
+        if self._origins is None:
+            self._origins = origins_of(self._readers())
+        if shared:  # the state is one rank's, so all go by that rank's
+            self._origins = group.from_first(self._origins)
 
     def _check_workers(self, now: dict[str, str] | None) -> None:
         """Persistent ones keep the data as it was when they started, which those of a resumed run cannot."""

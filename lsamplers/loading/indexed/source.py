@@ -144,6 +144,14 @@ class IndexedSource(IndexedReading):
             self._require_agreement(name)
         self._look_at_data(shared)
 
+    def agree_early(self, name: str) -> bool:
+        if self.per_rank:
+            return False
+        self.suggest_seed(group.from_first(self.seed))
+        self._require_agreement(name)
+        self._settle_origins(shared=True)
+        return True
+
     def _draw(self, shared: bool) -> None:
         """For the rare order that cannot be computed."""
 

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lsamplers.core import group
+from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.stored import State
 from lsamplers.trainer.adapter import ddp
 from lsamplers.trainer.adapter.package import is_a
@@ -33,7 +34,7 @@ def orders_in(state: State) -> State:
     return orders
 
 
-def _order_matters_under(strategy: Any) -> bool:
+def order_matters_under(strategy: Any) -> bool:
     is_ddp = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy")
     return is_ddp and group.process_count() > 2 and not strategy._ddp_kwargs.get("find_unused_parameters")
 
@@ -47,12 +48,17 @@ def _trains_another_model(state: State, wrappers: Iterable[nn.Module]) -> bool:
     )
 
 
+def warn_of_lost_order(remedy: str) -> None:
+    if not group.process_rank():
+        warn_not_exact(ddp.ORDER_IS_LOST, remedy)
+
+
 def restore(strategy: Any, state: State, orders: State) -> bool:
     """Returns whether the next step sums as it would have."""
     wrappers = _wrappers_in(state)
     for name, wrapper in wrappers.items():
         ddp.regroup(wrapper, orders.get(name))
-    if _order_matters_under(strategy) and (not wrappers or _trains_another_model(state, wrappers.values())):
+    if order_matters_under(strategy) and (not wrappers or _trains_another_model(state, wrappers.values())):
         return False
     return all(
         ddp.has_regrouped(each) or not ddp.order_matters(each) or orders.get(name, ()) is None

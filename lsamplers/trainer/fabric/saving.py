@@ -5,12 +5,10 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
-from lsamplers.core import group
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.stored import State
-from lsamplers.trainer.adapter import ddp
 from lsamplers.trainer.fabric import buckets
-from lsamplers.trainer.fabric.loader import FabricLoader, states_in
+from lsamplers.trainer.fabric.loader import FabricLoader, had_trained_on_these_ranks
 
 _BUCKETS = "lsamplers_buckets"
 
@@ -52,12 +50,6 @@ def _load(load: Any, strategy: Any, path: Any, state: State | None = None, *args
         else:
             loader.load_state_of_all_ranks(saved[key])
     is_restored = buckets.restore(strategy, state, rest.pop(_BUCKETS, {}))
-    if not (is_restored or group.process_rank()) and any(map(_had_trained_on_these_ranks, saved.values())):
-        warn_not_exact(ddp.ORDER_IS_LOST, "Keep the model that fabric.setup returned at the top level of the state")
+    if not is_restored and any(map(had_trained_on_these_ranks, saved.values())):
+        buckets.warn_of_lost_order("Keep the model that fabric.setup returned at the top level of the state")
     return rest
-
-
-def _had_trained_on_these_ranks(saved: Any) -> bool:
-    """On another number of them the sums differ anyway."""
-    first = states_in(saved)[0]
-    return bool(first and (first.get("epoch") or first["batch"]) and first["world_size"] == group.process_count())

@@ -44,5 +44,6 @@ def setup_loader(
     if one_of("on_mismatch", on_mismatch, "error", "restart") != "error":
         loop.source.on_mismatch = on_mismatch
     loop.take_place(rank, world_size, with_all_processes=True)
+    loop.agree_early()
     save_and_load_loaders(fabric)
     return FabricLoader(fabric, loop, shown, flag("move_to_device", move_to_device))

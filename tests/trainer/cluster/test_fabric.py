@@ -6,24 +6,16 @@ from itertools import islice
 
 import pytest
 import torch
-import torch.distributed as dist
 from lightning.fabric import Fabric, strategies
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lsamplers import ResumableLoader, setup_loader
 from tests.support.lab import Noisy, shuffled
+from tests.support.loaders import OwnStream
 from tests.support.processes import on_ranks, world_size
 from tests.support.sharding import needs_fully_shard, parallelize, whole_weights
-
-
-class OwnStream(IterableDataset):
-    """Rank 1's ends early."""
-
-    def __iter__(self):
-        rank = dist.get_rank()
-        return (Noisy(200)[100 * rank + index] for index in range(24 - 4 * rank))
 
 
 def loop(strategy, make, save_at=None, resume=False, prepare=lambda net: net):
@@ -157,6 +149,7 @@ def test_a_look_at_the_first_batch_costs_none_and_a_loop_that_goes_on_says_so():
     fabric.load("saved", {"loader": second})
     assert [batch.tolist() for batch in second] == [[4, 5], [6, 7], [8, 9]]
     fabric.load("saved", {"loader": second})
+    next(iter(second))
     with pytest.warns(UserWarning, match="not exact: the first loop after the load"):
         next(iter(second))
     with pytest.warns(UserWarning, match="goes on where the last one was left"):
