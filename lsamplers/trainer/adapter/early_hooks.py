@@ -21,8 +21,15 @@ _ROUNDS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 def running(trainer: Trainer) -> Iterator[tuple[Any, str]]:
     """The callbacks from whose hooks this is called, innermost first. Lightning keeps no record of that."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if (hook := frame.f_code.co_name) in _ROUNDS:
-            yield from ((each, hook) for each in trainer.callbacks if each is frame.f_locals.get("self"))
+        if frame.f_code.co_name == "_call_callback_hooks" or frame.f_code is _call_early.__code__:
+            callback, hook = frame.f_locals.get("callback"), frame.f_locals["hook_name"]
+            if hook in _ROUNDS and any(each is callback for each in trainer.callbacks):
+                yield callback, hook
+
+
+def _call_early(trainer: Trainer, callback: object, hook_name: str, arguments: tuple[Any, ...]) -> None:
+    """With the names of Lightning's own caller, for `running`."""
+    getattr(callback, hook_name)(trainer, trainer.lightning_module, *arguments)
 
 
 def behind(trainer: Trainer, callback: object) -> list[Any]:
@@ -70,8 +77,7 @@ class EarlyHooks:
         self._batch_arguments = arguments
         for callback in left_in_round(trainer, saver, hook):
             if (id(callback), hook) not in self._done:
-                call = partial(getattr(callback, hook), trainer, trainer.lightning_module, *arguments)
-                self._run(callback, hook, call)
+                self._run(callback, hook, partial(_call_early, trainer, callback, hook, arguments))
         self._batch_arguments = ()
 
     def finish_batch(self, lightning_will_call: bool) -> bool:

@@ -1,5 +1,7 @@
 """What ModelCheckpoint does not save of itself: that it has saved this step, put a save off, or not had its turn."""
 
+import warnings
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ class ModelCheckpoints(Part):
     def _callbacks(self) -> dict[str, Any]:
         return {each.state_key: each for each in self.trainer.callbacks if is_a(each, "ModelCheckpoint")}
 
+    def attach(self, patches: Patches) -> None:
+        self._patches = patches
+
     def record(self, state: RunState) -> None:
         saving = [id(callback) for callback, _ in early_hooks.running(self.trainer)]  # they take note only afterwards
         step, callbacks = state.point.global_step, self._callbacks().items()
@@ -34,37 +39,45 @@ class ModelCheckpoints(Part):
         turn: State = {"hook": hook, "validation_batches": list(names.validation_batches(trainer))}
         turn["metrics"] = {name: value.detach().cpu() for name, value in since_stop if type(value) is torch.Tensor}
         state.owed_turns = {
-            each.state_key: {**turn, "folder": str(each.dirpath), "files": saved_files.listed(each)}
+            each.state_key: {**turn, "folder": str(each.dirpath), "files": saved_files.stamps(each)}
             for each in early_hooks.behind(trainer, saver)
             if is_a(each, "ModelCheckpoint")
         }
 
-    def load(self, loaded: Loaded) -> str | None:
+    def load(self, loaded: Loaded) -> None:
         state, callbacks = loaded.state, self._callbacks() if loaded.from_file else {}
         for key, callback in callbacks.items():
             if key in state.saved_step:
                 names.last_saved_step.set(callback, state.point.global_step)
             if key in state.put_off_saves:
                 names.defers_save.set(callback, True)
-        problem = None
+            saved_files.reuse_own_names(self.trainer, callback, self._patches)
         for key, callback in callbacks.items():
             turn = state.owed_turns.pop(key, None)
             if turn is not None and turn["folder"] == str(callback.dirpath):  # in another folder it begins afresh
                 state.saved_step.append(key)  # what it saves is this state
-                problem = self._give_turn(callback, turn) or problem
+                state.put_off_saves = [each for each in state.put_off_saves if each != key]
+                self._give_turn(callback, turn)
                 self.record(state)
-        return problem
 
-    def _give_turn(self, callback: Any, turn: State) -> str | None:
+    def _give_turn(self, callback: Any, turn: State) -> None:
         trainer = self.trainer
         arguments = (None, None, names.batch_progress(trainer).current.ready - 1) if turn["hook"] == _BATCH_END else ()
         metrics = names.callback_metrics(trainer) | copied_to(trainer.strategy.root_device, turn["metrics"])
         with Patches() as patches:
             patches.replace(*names.callback_metrics.place(trainer), metrics)
             patches.replace(*names.validation_batches.place(trainer), turn["validation_batches"])  # not yet set up
-            saved_files.adopt_written_since(turn["files"], callback, patches)
+            saved_files.keep_rewritten(turn["files"], callback, patches)
+            for owner, name in product((self.module, callback), ("log", "log_dict")):  # the loggers have that step
+                patches.replace(owner, name, _log_nothing)
             try:
                 getattr(callback, turn["hook"])(trainer, self.module, *arguments)
-            except (TypeError, AttributeError) as error:  # a subclass may read the batch, which is gone
-                return f"{type(callback).__name__} had yet to run {turn['hook']}, which fails on a resume ({error})"
-        return None
+            except (OSError, RuntimeError):  # of the save itself, in which other ranks may be waiting
+                raise
+            except Exception as error:  # a subclass may read the batch, which is gone
+                missed = f"{type(callback).__name__} has missed its {turn['hook']} at step {trainer.global_step}"
+                warnings.warn(f"{missed} ({error!r}). Put it before the callback that saved.", stacklevel=1)
+
+
+def _log_nothing(*_: Any, **__: Any) -> None:
+    pass

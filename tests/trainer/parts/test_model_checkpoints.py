@@ -153,5 +153,75 @@ def test_a_subclass_that_needs_the_batch_makes_the_resume_warn():
         return [L.callbacks.ModelCheckpoint("run", "latest", every_n_train_steps=3), ReadsTheLoss("run")]
 
     train(callbacks=savers(), max_steps=4)
-    with pytest.warns(UserWarning, match="not exact.*ReadsTheLoss had yet to run on_train_batch_end"):
+    with pytest.warns(UserWarning, match="ReadsTheLoss has missed its on_train_batch_end"):
         train(callbacks=savers(), resume="run/latest.ckpt", max_steps=5)
+
+
+def pair(name="{step}", **options):
+    make = partial(L.callbacks.ModelCheckpoint, "run")
+    return [make("latest"), make(name, monitor="score", **options)]
+
+
+class KilledHalfway(L.plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, **_):
+        super().save_checkpoint(checkpoint, path)
+        if "best" in path and checkpoint["global_step"] == 16:
+            os.truncate(path, 1000)
+            raise Crash
+
+
+@pytest.mark.parametrize("name", ["best", "best-{step}"])
+@pytest.mark.parametrize("counts", [True, False])
+def test_a_file_that_a_kill_cut_short_is_not_taken_for_the_best_model(name, counts):
+    train(model=Scripted, callbacks=pair(name, enable_version_counter=counts), plugins=KilledHalfway(), raises=Crash)
+    train(model=Scripted, callbacks=(savers := pair(name, enable_version_counter=counts)), resume="run/latest.ckpt")
+    assert torch.load(savers[1].best_model_path)["global_step"] == 16
+
+
+def test_a_file_that_another_run_has_written_since_is_left_alone():
+    train(model=Scripted, callbacks=pair(), max_epochs=1)
+    train(model=Scripted, callbacks=[L.callbacks.ModelCheckpoint("other", "{step}")], max_epochs=1, seed=1)
+    theirs = Path("other/step=8.ckpt").replace("run/step=8.ckpt").read_bytes()
+    train(model=Scripted, callbacks=pair(), resume="run/latest.ckpt")
+    assert Path("run/step=8.ckpt").read_bytes() == theirs
+
+
+def test_a_subclass_that_logs_gets_its_turn():
+    class Logs(L.callbacks.ModelCheckpoint):
+        def on_train_epoch_end(self, trainer, module):
+            super().on_train_epoch_end(trainer, module)
+            module.log("best", self.best_model_score)
+
+    for options in ({"max_epochs": 2}, {"resume": "run/latest.ckpt"}):
+        train(model=Scripted, callbacks=[pair()[0], Logs("run", "{step}", monitor="score")], **options)
+    assert steps_in("run") == {"latest.ckpt": 24, "step=16.ckpt": 16}
+
+
+class Unchanging(Scripted):
+    """Its hooks change no buffer, so the files of one step hold the same tensors."""
+
+    def on_validation_end(self):
+        pass
+
+    on_train_epoch_end = on_validation_end
+
+
+def saves(trainer, *_):
+    if trainer.global_step == 16:
+        trainer.save_checkpoint("own.ckpt")
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"])
+@pytest.mark.parametrize("stops_early", [False, True])
+@pytest.mark.parametrize("interval", [1.0, 4])
+def test_a_round_that_follows_the_users_own_save_leaves_no_second_file(hook, stops_early, interval):
+    def run(folder, **options):
+        stopping = [L.callbacks.EarlyStopping("score", patience=9)] if stops_early else []
+        best = L.callbacks.ModelCheckpoint(folder, "{step}", monitor="score", save_top_k=2)
+        callbacks = [L.callbacks.LambdaCallback(**{hook: saves}), *stopping, best]
+        train(model=Unchanging, callbacks=callbacks, val_check_interval=interval, **options)
+        return steps_in(folder), Path(best.best_model_path).name
+
+    whole = run("whole")
+    run("parts", max_epochs=2)
+    assert run("parts", resume="own.ckpt") == whole
