@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lsamplers.core import group
+from lsamplers.core import cycling, group
 from lsamplers.core.errors import warn_not_exact
 from lsamplers.core.stored import State
+from lsamplers.loading import side_by_side
 from lsamplers.loading.loop import Loop
 from lsamplers.loading.state import by_data_rank
 from lsamplers.trainer.fabric import buckets
@@ -52,7 +53,8 @@ class FabricLoader:
 
     def _advance_to(self, epoch: int) -> None:
         """Fabric overrides what its sampler is told, so a count that begins anew must not undo a load."""
-        if epoch >= self._loop.source.position.epoch:
+        self._epoch_is_agreed = True
+        if epoch > self._loop.source.position.epoch:
             self.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -80,8 +82,10 @@ class FabricLoader:
             warn_not_exact(*_LOOK_AFTER_LOAD)
         elif was_left and source.batches_done() != source.length():
             warnings.warn(_CONTINUES, stacklevel=3)
-        elif not (self._epoch_is_agreed or source.rank) and source.batches_done() == source.length():
-            warnings.warn(_EMPTY.format(source.position.epoch), stacklevel=3)
+        elif not self._epoch_is_agreed:
+            side_by_side.catch_up(source)
+            if source.batches_done() == source.length() and not (source.rank or cycling.reader_starts_over()):
+                warnings.warn(_EMPTY.format(source.position.epoch), stacklevel=3)
         self._only_looked, self._is_unread, self._epoch_is_agreed = self._is_unread, False, True
 
     def _position(self) -> tuple[int, int]:

@@ -149,13 +149,21 @@ def test_a_resume_into_itertools_cycle_warns_that_it_repeats_only_the_rest():
             next(cycle(loader))
 
 
-def test_a_cycle_of_ones_own_and_a_single_last_step_are_no_cause_to_warn():
+@pytest.mark.parametrize("batches", [2, 4])
+def test_a_cycle_of_ones_own_and_a_single_last_step_are_no_cause_to_warn(batches):
     def cycle(loader):
         while True:
             yield from loader
 
-    loader, rest = saved_after(2)
-    assert steps(cycle(loader), 1) == rest[:1]
+    def restarted(loader):
+        try:
+            return [next(iter(loader))]
+        except StopIteration:
+            return [next(iter(loader))]
+
+    for wrap in (cycle, restarted, endlessly):
+        loader, rest = saved_after(batches)
+        assert steps(wrap(loader), 1) == rest[:1]
 
 
 def attributes():
