@@ -16,7 +16,6 @@ from lsamplers.core.errors import whole_number
 from lsamplers.core.permutation import derive_key
 
 HostStates = tuple[Any, Any, Any]
-_latest = {"ours": -1, "user's": 0}  # seeds of the global generators
 
 
 def read_seed(seed: int) -> int:
@@ -40,15 +39,7 @@ def seed_accelerator(key: int) -> None:
         torch.mps.manual_seed(key)
 
 
-def users_seed() -> int:
-    """The last one that the user is known to have set, which torch forgets as we seed a step."""
-    if (now := torch.initial_seed()) != _latest["ours"]:
-        _latest["user's"] = now
-    return _latest["user's"]
-
-
 def seed_globals(key: int) -> None:
-    _latest["ours"] = key
     seed_host(key, key, key)
     seed_accelerator(key)
 

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from lsamplers.core import cycling, group, seeds
 from lsamplers.core.errors import whole_number
+from lsamplers.core.loop_seeds import SINCE_BUILT, LoopSeeds
 from lsamplers.core.permutation import derive_key
 from lsamplers.core.stored import State
 from lsamplers.loading import side_by_side
@@ -20,10 +19,10 @@ class Loop:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.given_place: tuple[int, int] | None = None  # its rank and world size
-        self._step_seeds = [torch.initial_seed()]
-        self._users_seed, source.step_salt = seeds.users_seed(), None
+        self._seeds, source.step_salt = LoopSeeds(), None
         self._seeds_agreed = False
         self._agreed_early = False  # so the first batch needs no other rank
+        self._order_is_settled = False  # with the other ranks, whatever seed follows
         self._is_just_loaded = False
         self._is_new = True  # nothing has been read in its order
         # The position after the batch last handed over. In a list, because a subclass makes attributes slow to set.
@@ -95,7 +94,7 @@ class Loop:
                         seeds.seed_globals(derive_key(seed, epoch, source.items_done()))
                     yield batch
                     if is_alone:  # so it was more than a look
-                        self.share_seeds()
+                        self._share_seeds()
                         seed, is_alone = self._step_seed(), False
         finally:
             self._loops -= 1
@@ -108,6 +107,7 @@ class Loop:
         """After a look at the first batch."""
         self.source.rewind(self.source.position.epoch)
         self.source.step_salt, self._is_new = None, True
+        self._seeds.wait(SINCE_BUILT)
 
     def _was_left_at_its_end(self) -> bool:
         source = self.source
@@ -126,11 +126,12 @@ class Loop:
         self._finish_left_epoch()
         side_by_side.catch_up(source)
         source.refresh()
+        self._seeds.begin()
         self._follow_late_seed()
         together = self._is_read_by_all() and not self._agreed_early
         is_seeded = source.per_rank or source.sampler is None or source.sampler.seed_is_explicit
         if together:
-            self.share_seeds()
+            self._share_seeds()
         elif not self._agreed_early and 1 < source.world_size < group.process_count() and not is_seeded:
             raise ValueError(
                 f"seed is None, but world_size={source.world_size} covers only some of the {group.process_count()} "
@@ -175,45 +176,58 @@ class Loop:
     # Seeds
 
     def _step_seed(self) -> int:
-        seed, salt = seeds.of_rank(self._step_seeds, self.rank), self.source.step_salt
+        seed, salt = seeds.of_rank(self._seeds.by_rank, self.rank), self.source.step_salt
         return derive_key(seed, salt) if salt else seed
 
     def _follow_late_seed(self) -> None:
-        """People seed after they have built their loaders, often each rank by itself."""
-        source, before, self._users_seed = self.source, self._users_seed, seeds.users_seed()
-        if source.step_salt is None and self._users_seed != before:
-            self._step_seeds = [self._users_seed]
-            if source.is_with_all_processes and source.generator is None and not self._agreed_early:
-                source.suggest_seed(self._users_seed)
+        """Under Fabric the order follows too, as a DataLoader's would."""
+        source, seed = self.source, self._seeds.follow()
+        is_free = source.step_salt is None and source.generator is None and not self._order_is_settled
+        if seed is not None and source.is_with_all_processes and is_free:
+            source.suggest_seed(seed)
 
     def agree_early(self) -> None:
         """Every process calls this, so that one of them may look at the first batch alone."""
         if self._is_read_by_all() and self.source.agree_early("the loader"):
-            self._step_seeds, self._agreed_early = seeds.of_all_ranks(self._step_seeds[0]), True
+            self._agreed_early = self._order_is_settled = True
+            self._seeds.share(self.rank)
 
-    def share_seeds(self) -> None:
+    def _share_seeds(self) -> None:
         """Every process calls this, so that any one's state holds the seeds of all."""
-        source = self.source
+        source, has_begun = self.source, self.source.step_salt is not None
         self._follow_late_seed()
-        if self._is_read_by_all() and (source.step_salt is None or not self._seeds_agreed):
-            if source.step_salt is None or self._agreed_early or len(self._step_seeds) == 1:
-                self._step_seeds = seeds.of_all_ranks(seeds.of_rank(self._step_seeds, self.rank))
-            if not source.per_rank:
+        if self._is_read_by_all() and not self._seeds_agreed:
+            self._seeds.share(self.rank)
+            if self._agreed_early and has_begun:
+                source.agree_early("the loader")  # the data may have changed since
+            elif not source.per_rank:
                 source.suggest_seed(group.from_first(source.seed))
-            self._seeds_agreed = source.step_salt is not None
-        self._agreed_early &= source.step_salt is None
+            self._seeds_agreed = has_begun
+        self._agreed_early &= not has_begun
 
     # Saving
 
     def state_dict(self) -> State:
+        return self._state(knows_all_ranks=not self._is_read_by_all())
+
+    def shared_state(self) -> State:
+        """Every process calls this."""
+        self._share_seeds()
+        return self._state(knows_all_ranks=True)
+
+    def _state(self, knows_all_ranks: bool) -> State:
         self._follow_late_seed()
-        return self.source.state(self._step_seeds)
+        self.source.awaited_seed = self._seeds.awaited(knows_all_ranks)
+        return self.source.state(self._seeds.by_rank)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`. If it does not fit, `on_mismatch` decides."""
         position = self.source.position
         self.source.take_place(self.given_place)
         self.source.load(state, "The loader")
-        self._step_seeds, self._last_batch[0] = list(state["step_seeds"]), None
+        self._seeds.by_rank, self._last_batch[0] = list(state["step_seeds"]), None
+        self._seeds.wait(state.get("awaited_seed"))
+        self._follow_late_seed()
         self._is_new = not (position.epoch or position.cursor)
-        self._users_seed, self._agreed_early, self._is_just_loaded = seeds.users_seed(), False, not self._is_new
+        self._agreed_early = self._seeds_agreed = False
+        self._is_just_loaded = not self._is_new

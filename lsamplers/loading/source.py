@@ -57,6 +57,7 @@ class Source(ABC):
         self.fetch_seed: int | None = None  # None follows the order's
         self.fetch_seed_is_explicit = False
         self.step_salt: int | None = 0  # sets a plain loop's steps apart from other loaders'; None until it is read
+        self.awaited_seed: str | None = None  # since when a seed of the user's counts for those steps
         self.repeated_skips = 0  # batches already skipped by a hook that a resume is running again
         self.original: Original | None = None  # the DataLoader that it was adopted from
         self.outlives_reloads = False  # the user's objects were there before the loaders were asked for
@@ -240,6 +241,7 @@ class Source(ABC):
             "fetch_seed": self.fetch_seed,
             "step_seeds": list(step_seeds),
             "step_salt": self.step_salt,
+            "awaited_seed": self.awaited_seed,
             "skipping": self.position.changes.skip,
         }
         return loader_state.sealed({"sampler": None, **shared, **self._describe()})

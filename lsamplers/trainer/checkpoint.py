@@ -95,6 +95,7 @@ class RunState:
     hook_states: str | None = None
     own_numbers: dict[str, list[float]] = field(default_factory=dict)
     annealed: dict[str, list[float]] = field(default_factory=dict)
+    savers: list[str] = field(default_factory=list)
     saved_step: list[str] = field(default_factory=list)
     owed_turns: dict[str, State] = field(default_factory=dict)
     put_off_saves: list[str] = field(default_factory=list)

@@ -28,14 +28,15 @@ def _is_taken(exists: Callable[[str, Trainer], bool], step: int, filepath: str, 
         return found
     savers: list[Any] = [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint")]
     claimed = {path for each in savers for path in (*each.best_k_models, each.best_model_path, each.last_model_path)}
-    looks = trainer.is_global_zero and filepath not in claimed
+    resumed = str(trainer.ckpt_path)
+    looks = trainer.is_global_zero and filepath not in claimed and url_to_fs(filepath)[1] != url_to_fs(resumed)[1]
     tensors = _tensors_in(filepath) if looks else set()
-    return not trainer.strategy.broadcast(bool(tensors) and tensors <= _tensors_in(trainer.ckpt_path))
+    return not trainer.strategy.broadcast(bool(tensors) and tensors <= _tensors_in(resumed))
 
 
-def _tensors_in(path: object) -> set[tuple[int, int]]:
+def _tensors_in(path: str) -> set[tuple[int, int]]:
     """Their sizes and checksums, from the directory at the end of torch's archive. Empty if it was cut short."""
-    system, bare = url_to_fs(str(path))
+    system, bare = url_to_fs(path)
     try:
         with system.open(bare) as file:
             entries = zipfile.ZipFile(file).infolist()
@@ -51,8 +52,9 @@ def stamps(callback: Any) -> dict[str, str]:
 
 
 def _stamp(path: str) -> str:
+    """By its contents where those can be told, because a copy of the folder has other times."""
     system, bare = url_to_fs(path)
-    return digest(str(system.find(bare, detail=True)))
+    return digest(str(sorted(_tensors_in(path)) or system.find(bare, detail=True)))
 
 
 def _is_whole(path: str) -> bool:

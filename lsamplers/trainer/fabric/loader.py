@@ -45,6 +45,14 @@ class FabricLoader:
         injected = injected_sampler(self._loop, self._advance_to)
         return self._shown.sampler if injected is None else injected
 
+    @property
+    def batches_done(self) -> int:
+        return 0 if self._starts_over() else self._loop.batches_done
+
+    def _starts_over(self) -> bool:
+        """As Fabric's loader does after a look."""
+        return self._only_looked and not self._is_loaded and self._left_at == self._position()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -76,8 +84,8 @@ class FabricLoader:
 
     def _begin_loop(self) -> None:
         source, was_left = self._loop.source, self._left_at == self._position()
-        if was_left and self._only_looked and not self._is_loaded:
-            self._loop.start_over()  # as Fabric's loader does
+        if self._starts_over():
+            self._loop.start_over()
         elif was_left and self._only_looked:
             warn_not_exact(*_LOOK_AFTER_LOAD)
         elif was_left and source.batches_done() != source.length():
@@ -92,11 +100,10 @@ class FabricLoader:
         return self._loop.source.position.epoch, self._loop.source.position.cursor
 
     def state_of_all_ranks(self) -> State:
-        if group.largest(self._is_unread) and self._only_looked and not self._is_loaded:  # on some ranks alone
+        if group.largest(self._is_unread) and self._starts_over():  # only some ranks have looked
             self._loop.start_over()
             self._is_unread, self._left_at = True, None
-        self._loop.share_seeds()
-        state, self._only_looked = self._loop.state_dict(), False
+        state, self._only_looked = self._loop.shared_state(), False
         is_own = state["rank"] is not None and state["world_size"] > 1
         return {"per_rank": by_data_rank(group.gather(state))} if is_own else state
 

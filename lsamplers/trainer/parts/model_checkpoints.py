@@ -27,6 +27,7 @@ class ModelCheckpoints(Part):
     def record(self, state: RunState) -> None:
         saving = [id(callback) for callback, _ in early_hooks.running(self.trainer)]  # they take note only afterwards
         step, callbacks = state.point.global_step, self._callbacks().items()
+        state.savers = [key for key, _ in callbacks]
         state.saved_step = [key for key, each in callbacks if names.last_saved_step(each) == step or id(each) in saving]
         state.put_off_saves = [key for key, each in callbacks if names.defers_save(each) and id(each) not in saving]
 
@@ -51,7 +52,8 @@ class ModelCheckpoints(Part):
                 names.last_saved_step.set(callback, state.point.global_step)
             if key in state.put_off_saves:
                 names.defers_save.set(callback, True)
-            saved_files.reuse_own_names(self.trainer, callback, self._patches)
+            if set(callbacks) == set(state.savers):  # else a file of this step may be another callback's
+                saved_files.reuse_own_names(self.trainer, callback, self._patches)
         for key, callback in callbacks.items():
             turn = state.owed_turns.pop(key, None)
             if turn is not None and turn["folder"] == str(callback.dirpath):  # in another folder it begins afresh

@@ -192,3 +192,54 @@ def loaded_by_hand():
 
 def test_a_load_by_hand_on_three_ranks_warns_that_the_buckets_order_is_lost():
     assert on_ranks(3, loaded_by_hand) == [1, 0, 0]
+
+
+def two_stages(resume, make, rank, after_load):
+    """The second stage's loader is unread when rank 0 saves by hand, after the first step."""
+    torch.manual_seed(0)
+    first, second = (make(Noisy(size)) for size in (24, 16))
+    torch.manual_seed(7 + rank)
+    if resume:
+        saved = torch.load("saved")
+        first.load_state_dict(saved[0]), second.load_state_dict(saved[1])
+        after_load(saved[2])
+    batches = iter(first)
+    if not resume:
+        steps(batches, 1)
+        if not rank:
+            torch.save((first.state_dict(), second.state_dict(), torch.get_rng_state()), "saved")
+            torch.manual_seed(1234)  # to draw samples
+        torch.distributed.barrier()
+    return steps(batches), steps(second)
+
+
+def second_stages():
+    fabric = launched()
+    makers = (lambda data: ResumableLoader(data, 4, shuffle=True), lambda data: setup_loader(fabric, shuffled(data)))
+    for make in makers:
+        whole = two_stages(False, make, fabric.global_rank, None)
+        for after_load in (lambda _: None, torch.set_rng_state):
+            assert two_stages(True, make, fabric.global_rank, after_load) == whole
+            fabric.barrier()
+
+
+def test_a_loader_that_is_first_read_after_a_resume_has_the_seeds_that_training_began_with():
+    on_ranks(2, second_stages)
+
+
+def test_a_look_does_not_count_as_a_batch_done():
+    loader = setup_loader(Fabric(accelerator="cpu"), shuffled(Noisy(8)))
+    next(iter(loader))
+    assert [number for number, _ in enumerate(loader, loader.batches_done)] == [0, 1]
+
+
+def grown_apart():
+    fabric = launched()
+    loader = setup_loader(fabric, shuffled(dataset := Noisy(16)))
+    dataset.size += 8 * fabric.global_rank
+    with pytest.raises(ValueError, match="ranks disagree about the loader"):
+        steps(loader)
+
+
+def test_data_that_the_ranks_change_apart_after_the_setup_is_still_an_error():
+    on_ranks(2, grown_apart)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -225,3 +226,20 @@ def test_a_round_that_follows_the_users_own_save_leaves_no_second_file(hook, sto
     whole = run("whole")
     run("parts", max_epochs=2)
     assert run("parts", resume="own.ckpt") == whole
+
+
+def test_a_callback_that_is_new_to_the_resume_takes_no_file_for_its_own():
+    train(
+        model=Unchanging, callbacks=[L.callbacks.ModelCheckpoint("run", "{step}", every_n_train_steps=8)], max_epochs=1
+    )
+    before = Path("run/step=8.ckpt").read_bytes()
+    best = L.callbacks.ModelCheckpoint("run", "{step}", monitor="score", save_weights_only=True)
+    train(model=Unchanging, callbacks=[best], resume="run/step=8.ckpt")
+    assert Path("run/step=8.ckpt").read_bytes() == before
+
+
+def test_a_stale_file_is_not_taken_for_a_new_one_because_its_folder_was_copied():
+    train(model=Scripted, callbacks=pair("best"), plugins=KilledWriting(), raises=Crash)
+    shutil.copytree(Path("run").rename("backup"), "run", copy_function=shutil.copy)
+    train(model=Scripted, callbacks=pair("best"), resume="run/latest.ckpt")
+    assert steps_in("run")["best.ckpt"] == 16
