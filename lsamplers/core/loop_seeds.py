@@ -20,9 +20,9 @@ class _Start:
     upcoming: ClassVar["_Start"]
 
     def __init__(self) -> None:
-        self.is_over = self.is_shared = False
+        self.is_over = False
         self.seed: int | None = None
-        self.by_rank: list[int] = []  # only if the ranks' differ
+        self.all_ranks: dict[int, list[int]] = {}  # by this rank's seed, as loaders that are read have gathered them
 
     def close(self) -> None:
         if not self.is_over:
@@ -56,21 +56,20 @@ class LoopSeeds:
         new = own if self._since and own != self._known else None
         if new is not None:
             self.by_rank, self._known = [new], new
-        if self._since == SINCE_BUILT and start.by_rank:
-            self.by_rank = start.by_rank
+        if self._since == SINCE_BUILT:
+            self.by_rank = start.all_ranks.get(self._known, self.by_rank)
         return new
 
     def share(self, rank: int) -> None:
         """On every process. Under tensor parallelism, several have one rank."""
-        start = self._start
-        gathered = dict(group.gather((rank, (seeds.of_rank(self.by_rank, rank), start.seed))))
-        own, begun = (list(each) for each in zip(*map(gathered.__getitem__, sorted(gathered)), strict=True))
-        self.by_rank = own if len(set(own)) > 1 else own[:1]
-        if start.is_over:
-            start.is_shared, start.by_rank = True, begun if None not in begun and len(set(begun)) > 1 else []
+        own = seeds.of_rank(self.by_rank, rank)
+        gathered = [seed for _, seed in sorted(dict(group.gather((rank, own))).items())]
+        self.by_rank = gathered if len(set(gathered)) > 1 else gathered[:1]
+        if self._start.is_over:
+            self._start.all_ranks[own] = self.by_rank
 
     def awaited(self, knows_all_ranks: bool) -> str | None:
         """For a state. Where it lacks the other ranks' seeds, they take those that their script sets again."""
-        if not self._since or self._start.is_shared:
+        if not self._since or self._known in self._start.all_ranks:
             return None
         return SINCE_BUILT if not knows_all_ranks else None if self._start.is_over else SINCE_LOADED

@@ -243,3 +243,19 @@ def grown_apart():
 
 def test_data_that_the_ranks_change_apart_after_the_setup_is_still_an_error():
     on_ranks(2, grown_apart)
+
+
+def unseeded_second_stage():
+    def built():
+        torch.seed()
+        return [ResumableLoader(Noisy(size), 4) for size in (8, 16)]
+
+    fabric, (first, second) = launched(), built()
+    steps(first)
+    state, resumed = fabric.broadcast(second.state_dict()), built()[1]
+    resumed.load_state_dict(state)
+    return steps(resumed) == steps(second)
+
+
+def test_an_unread_loaders_state_has_every_ranks_seed_in_a_run_that_was_never_seeded():
+    assert on_ranks(2, unseeded_second_stage) == [True, True]
