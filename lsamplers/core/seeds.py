@@ -1,4 +1,4 @@
-"""Every rule by which a seed is chosen, and the seeding of the global generators of torch, NumPy and `random`."""
+"""The rules by which seeds are chosen, and the seeding of the global generators of torch, NumPy and `random`."""
 
 import os
 import random

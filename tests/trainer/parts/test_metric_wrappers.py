@@ -9,7 +9,8 @@ from tests.support.crashes import CRASH_WARNINGS
 from tests.support.lab import Crash, L, Net, assert_continues, assert_resumes, train
 from tests.support.matrix import crash, on_call
 
-pytestmark = CRASH_WARNINGS
+# A tracker's copy that is made in the sanity check stays in eval mode.
+pytestmark = [CRASH_WARNINGS, pytest.mark.filterwarnings("ignore:Found 1 module")]
 
 
 class Wrapping(Net):
