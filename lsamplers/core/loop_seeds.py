@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from lsamplers.core import group, seeds
+from lsamplers.core import seeds
 
 SINCE_BUILT, SINCE_LOADED = "built", "loaded"  # from when on a seed of the user's counts after a load
 _TYPED = 2**40  # a larger seed is one of our keys, or torch's choice for a process that was never seeded
@@ -63,8 +63,7 @@ class LoopSeeds:
     def share(self, rank: int) -> None:
         """On every process. Under tensor parallelism, several have one rank."""
         own = seeds.of_rank(self.by_rank, rank)
-        gathered = [seed for _, seed in sorted(dict(group.gather((rank, own))).items())]
-        self.by_rank = gathered if len(set(gathered)) > 1 else gathered[:1]
+        self.by_rank = seeds.of_all_ranks(own, rank)
         if self._start.is_over:
             self._start.all_ranks[own] = self.by_rank
 

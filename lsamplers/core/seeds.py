@@ -141,9 +141,10 @@ def without_group() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
-def of_all_ranks(seed: int) -> list[int]:
-    """One seed if the ranks share it, else one for each."""
-    seeds = group.gather(seed)
+def of_all_ranks(seed: int, rank: int | None = None) -> list[int]:
+    """One seed if the ranks share it, else one for each. Several processes may have one `rank`."""
+    by_rank = dict(group.gather((group.process_rank() if rank is None else rank, seed)))
+    seeds = [by_rank[each] for each in sorted(by_rank)]
     return seeds if len(set(seeds)) > 1 else seeds[:1]
 
 

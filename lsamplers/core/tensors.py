@@ -32,6 +32,10 @@ def copied_to(device: torch.device | str, value: Any) -> Any:
     return mapped(value, lambda tensor: tensor.to(device, copy=True))
 
 
+def tensors_on_host(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    return {name: value.detach().cpu() for name, value in values.items() if type(value) is torch.Tensor}
+
+
 def equal(live: torch.Tensor, kept: torch.Tensor) -> bool:
     live = live.detach().to(kept.device)
     return live.shape == kept.shape and bool(((live == kept) | (live.isnan() & kept.isnan())).all())

@@ -25,6 +25,10 @@ from lsamplers.samplers.families.weighted import WeightedSampler
 from lsamplers.samplers.sharding import Tail
 
 S = TypeVar("S", bound="IndexedSource")
+_BUILD_ALIKE = (
+    "Build it in the same way on every rank (seed any random_split), or pass world_size=1 if each rank has data of "
+    "its own"
+)
 
 
 class Start(NamedTuple):
@@ -172,8 +176,7 @@ class IndexedSource(IndexedReading):
             "the tail (from drop_last and pad)": self.batches.sharding().tail.name,
             "the position (epoch, cursor)": (self.sampler.epoch, self.sampler.cursor),
         }
-        remedy = "Build it in the same way on every rank (seed any random_split), or pass world_size=1 if each rank has"
-        group.require_agreement(name, facts, f"{remedy} data of its own")
+        group.require_agreement(name, facts, _BUILD_ALIKE)
 
     def skip(self, batches: int) -> int:
         batches = min(batches, self.batches.steps_left(self.position.cursor))

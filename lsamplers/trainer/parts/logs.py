@@ -1,8 +1,6 @@
 """What loggers and the progress bar were last given, and the steps at which validation batches are logged."""
 
-import torch
-
-from lsamplers.core.tensors import copied_to
+from lsamplers.core.tensors import copied_to, tensors_on_host
 from lsamplers.trainer.adapter import combined, names
 from lsamplers.trainer.checkpoint import RunState
 from lsamplers.trainer.parts.averages import VALIDATION_HOOKS
@@ -31,8 +29,7 @@ class Logs(Part):
         self._at_point = None
 
     def record(self, state: RunState) -> None:
-        logged, shown = names.logged_metrics(self.trainer), names.bar_metrics(self.trainer)
-        state.logged = {name: value.detach().cpu() for name, value in logged.items() if type(value) is torch.Tensor}
+        state.logged, shown = tensors_on_host(names.logged_metrics(self.trainer)), names.bar_metrics(self.trainer)
         state.shown = {name: value for name, value in shown.items() if type(value) is float}
         state.validation_steps = self._steps() if self._at_point is None else self._at_point
 

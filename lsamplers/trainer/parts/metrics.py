@@ -1,7 +1,6 @@
 """The callback metrics, on which schedulers and callbacks act."""
 
-import torch
-
+from lsamplers.core.tensors import tensors_on_host
 from lsamplers.trainer.adapter import logged, names
 from lsamplers.trainer.checkpoint import Owed, RunState
 from lsamplers.trainer.parts.base import Loaded, Part, Work
@@ -24,7 +23,7 @@ class CallbackMetrics(Part):
             metrics |= names.results(trainer).metrics(True)["callback"]
         elif state.point.owed is Owed.EPOCH_PLATEAU and logged.plateau_watches_epoch_sum(trainer):
             metrics |= trainer.callback_metrics
-        state.metrics = {name: value.detach().cpu() for name, value in metrics.items() if type(value) is torch.Tensor}
+        state.metrics = tensors_on_host(metrics)
 
     def load(self, loaded: Loaded) -> None:
         device = self.trainer.strategy.root_device

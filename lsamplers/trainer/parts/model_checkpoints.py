@@ -4,10 +4,8 @@ import warnings
 from itertools import product
 from typing import Any
 
-import torch
-
 from lsamplers.core.stored import State
-from lsamplers.core.tensors import copied_to
+from lsamplers.core.tensors import copied_to, tensors_on_host
 from lsamplers.trainer.adapter import early_hooks, names, saved_files
 from lsamplers.trainer.adapter.package import is_a
 from lsamplers.trainer.adapter.patches import Patches
@@ -36,9 +34,8 @@ class ModelCheckpoints(Part):
         trainer, (saver, hook) = self.trainer, next(early_hooks.running(self.trainer), (None, ""))
         if saver is None or (self.phases.past_safe_point and (hook == _BATCH_END or not is_a(saver, "Checkpoint"))):
             return
-        since_stop = names.callback_metrics(trainer).items() if state.stopped else ()
         turn: State = {"hook": hook, "validation_batches": list(names.validation_batches(trainer))}
-        turn["metrics"] = {name: value.detach().cpu() for name, value in since_stop if type(value) is torch.Tensor}
+        turn["metrics"] = tensors_on_host(names.callback_metrics(trainer)) if state.stopped else {}  # since the stop
         state.owed_turns = {
             each.state_key: {**turn, "folder": str(each.dirpath), "files": saved_files.stamps(each)}
             for each in early_hooks.behind(trainer, saver)
